@@ -1,0 +1,20 @@
+"""AudioLM in JAX. The names below load on first use, so that importing the package is instant."""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "UserError": "errors",
+    "load": "generation.audiolm",
+    "load_codec": "tokenizers.registry",
+    "load_encoder": "tokenizers.registry",
+    "read_audio": "audio",
+    "write_audio": "audio",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from audiolm_jax.cli.main import main
+
+main()

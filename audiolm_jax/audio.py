@@ -1,0 +1,174 @@
+"""Reads, resamples and writes audio. Waves are mono float32."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import soxr
+from jaxtyping import Float
+
+from audiolm_jax import atomic, timegrid
+from audiolm_jax.errors import UserError
+
+Wave = Float[np.ndarray, "samples"]
+AnyPath = str | os.PathLike[str]
+
+_BLOCK = 1 << 16  # samples
+_ENCODINGS = {  # suffix: container, codec
+    ".wav": ("wav", "pcm_s16le"),
+    ".flac": ("flac", "flac"),
+    ".mp3": ("mp3", "libmp3lame"),
+    ".m4a": ("ipod", "aac"),
+    ".ogg": ("ogg", "libopus"),
+    ".opus": ("opus", "libopus"),
+}
+
+
+class UnreadableAudio(UserError):
+    def __init__(self, path: AnyPath, reason: str) -> None:
+        super().__init__(f"Cannot read {path} as audio: {reason}.")
+        self.reason = reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """A wave with its sample rate."""
+
+    wave: Wave
+    sample_rate: int
+
+    @property
+    def seconds(self) -> Fraction:
+        return Fraction(len(self.wave), self.sample_rate)
+
+    def on_grid(self, steps: int, grid_rate: Fraction, sample_rate: int) -> Wave:
+        """Exactly the first `steps` of a grid, resampled. It cuts first, so nothing later leaks in."""
+        wave = self.wave[: timegrid.convert(steps, grid_rate, self.sample_rate)]
+        if sample_rate != self.sample_rate:
+            wave = soxr.resample(wave, self.sample_rate, sample_rate)
+        samples = timegrid.convert(steps, grid_rate, sample_rate)
+        return np.pad(wave[:samples], (0, max(0, samples - len(wave))))  # rounding may cost a sample
+
+    def save(self, path: AnyPath) -> None:
+        write_audio(path, self.wave, self.sample_rate)
+
+
+def as_wave(wave: np.ndarray) -> Wave:
+    """Checks an array that a user passed as audio."""
+    wave = np.asarray(wave)
+    if wave.ndim != 1 or wave.dtype.kind != "f":
+        raise UserError(f"Audio must be mono floats of shape [samples], not {wave.dtype} {list(wave.shape)}.")
+    if not np.isfinite(wave).all():
+        raise UserError("The audio holds samples that are not finite numbers.")
+    return wave.astype(np.float32, copy=False)
+
+
+@contextlib.contextmanager
+def _opened(path: AnyPath) -> Iterator[av.container.InputContainer]:
+    # FFmpeg gets an open file and no protocols: neither a name nor a playlist can point it elsewhere.
+    try:
+        with Path(path).open("rb") as file:
+            if not file.peek(1):
+                raise UnreadableAudio(path, "the file is empty")
+            options = {"protocol_whitelist": "none"}
+            with av.open(file, "r", options=options) as container:
+                if not container.streams.audio:
+                    raise UnreadableAudio(path, "it has no audio stream")
+                yield container
+    except (av.FFmpegError, OSError) as error:
+        raise UnreadableAudio(path, str(error.strerror).lower()) from error
+
+
+def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Wave]:
+    """The mean over channels, for frames that share one format."""
+    converter = av.AudioResampler(format="flt", frame_size=_BLOCK)
+    for frame in itertools.chain(frames, [None]):
+        for block in converter.resample(frame):
+            channels = block.layout.nb_channels
+            yield block.to_ndarray().reshape(-1, channels) @ np.full(channels, 1 / channels, np.float32)
+
+
+def _resampled(blocks: Iterable[Wave], source_rate: int, target_rate: int) -> Iterator[Wave]:
+    if source_rate == target_rate:
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(source_rate, target_rate, num_channels=1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def stream_audio(path: AnyPath, sample_rate: int | None = None) -> Iterator[Clip]:
+    """A file in consecutive blocks, at `sample_rate` or else at the file's own."""
+    samples = 0
+    with _opened(path) as container:
+        # Recordings that were joined end to end can change format on the way.
+        runs = itertools.groupby(
+            container.decode(audio=0), lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)
+        )
+        for (rate, _, _), frames in runs:
+            sample_rate = sample_rate or rate
+            for block in _resampled(_mono_blocks(frames), rate, sample_rate):
+                if not np.isfinite(block).all():
+                    raise UnreadableAudio(path, "it holds samples that are not finite numbers")
+                samples += len(block)
+                yield Clip(block, sample_rate)
+    if not samples:
+        raise UnreadableAudio(path, "it holds no samples")
+
+
+def read_clip(path: AnyPath, sample_rate: int | None = None, seconds: float | None = None) -> Clip:
+    """A file, or its first `seconds`, of which it then decodes little more."""
+    blocks, samples, limit = [], 0, None
+    for block in stream_audio(path, sample_rate):
+        blocks.append(block.wave)
+        samples += len(block.wave)
+        limit = None if seconds is None else timegrid.frames_within(seconds, block.sample_rate)
+        if limit is not None and samples >= limit:
+            break
+    return Clip(np.concatenate(blocks)[:limit], block.sample_rate)
+
+
+def read_audio(path: AnyPath, sample_rate: int) -> Wave:
+    """Any ordinary audio file as mono float32 at `sample_rate`."""
+    return read_clip(path, sample_rate).wave
+
+
+def duration(path: AnyPath) -> float:
+    """Seconds of audio by the file's header, which may be an estimate, or else by decoding."""
+    with _opened(path) as container:
+        if container.duration:
+            return container.duration / av.time_base
+    return float(sum(block.seconds for block in stream_audio(path)))
+
+
+def require_writable_format(path: AnyPath) -> None:
+    if Path(path).suffix.lower() not in _ENCODINGS:
+        raise UserError(f"Cannot write audio to {path}: the name must end in one of {', '.join(_ENCODINGS)}.")
+
+
+def write_audio(path: AnyPath, wave: Wave, sample_rate: int) -> None:
+    """Writes the format that the suffix names. Samples beyond [-1, 1] are clipped."""
+    require_writable_format(path)
+    wave = as_wave(wave)
+    container_name, codec = _ENCODINGS[Path(path).suffix.lower()]
+    rate = sample_rate if sample_rate in (av.Codec(codec, "w").audio_rates or [sample_rate]) else 48000
+    blocks = (wave[start : start + _BLOCK] for start in range(0, len(wave), _BLOCK))
+    with (
+        atomic.new_file(Path(path)) as draft,
+        draft.open("w+b") as file,
+        av.open(file, "w", container_name) as container,
+    ):
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        container.start_encoding()
+        for block in filter(len, _resampled(blocks, sample_rate, rate)):
+            frame = av.AudioFrame.from_ndarray(block.clip(-1, 1)[None], format="flt", layout="mono")
+            frame.sample_rate = rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))

@@ -1,0 +1,1 @@
+"""The audiolm command: the only place that parses flags or gin."""

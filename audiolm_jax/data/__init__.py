@@ -1,0 +1,1 @@
+"""Corpora, tasks and the loader."""

@@ -1,0 +1,27 @@
+"""The error that users see as a sentence, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+import pydantic
+
+
+class UserError(ValueError):
+    """Bad input. The message says what was wrong, where, and what to do next."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def first_problem(error: pydantic.ValidationError) -> str:
+    """The first failed check of a validation, as "field: reason"."""
+    problem = error.errors()[0]
+    field = ".".join(map(str, problem["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if isinstance(problem["input"], str | int | float | None):
+        reason += f", but got {problem['input']!r}"
+    return f"{field}: {reason}" if field else reason

@@ -1,0 +1,1 @@
+"""Sampling, the cached decoding loop and the cascade of stages."""

@@ -1,0 +1,101 @@
+"""Causal attention with T5's relative bias, computed as a band.
+
+Every distance from 113 on shares the last bucket, and softmax ignores a constant. With that bucket's value
+subtracted, the bias is zero outside one tile beside the diagonal. So attention runs over blocks of queries,
+skips the upper triangle, and never holds a [time, time] bias or its gradient.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from audiolm_jax.layers.linear import product, transposed
+from audiolm_jax.runtime import ComputeType
+
+BUCKETS, MAX_DISTANCE = 32, 128
+_BLOCK = MAX_DISTANCE
+
+Heads = Float[Array, "batch heads time depth"]
+BiasTable = Float[Array, "heads buckets"]
+Tile = Float[Array, "heads block two_blocks"]
+
+
+def bucket_of(distance: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
+    """Half of the buckets hold one distance each. The rest grow logarithmically up to MAX_DISTANCE."""
+    exact = BUCKETS // 2
+    far = exact + np.log(np.maximum(distance, exact) / exact) / np.log(MAX_DISTANCE / exact) * (BUCKETS - exact)
+    return np.where(distance < exact, distance, np.minimum(far.astype(int), BUCKETS - 1))
+
+
+def bias_at(table: BiasTable, distance: Int[Array, "..."]) -> Float[Array, "heads ..."]:
+    """The bias less that of the last bucket, and minus infinity for the future."""
+    near = table[:, bucket_of(np.arange(MAX_DISTANCE))] - table[:, -1:]
+    return jnp.where(distance < 0, -jnp.inf, near[:, jnp.clip(distance, 0, MAX_DISTANCE - 1)])
+
+
+def band(table: BiasTable) -> Tile:
+    """The bias of a block of queries against the keys of the block before it and of its own."""
+    return bias_at(table, jnp.arange(_BLOCK)[:, None] + _BLOCK - jnp.arange(2 * _BLOCK))
+
+
+def _blocks(query: Heads, key: Heads, tile: Tile) -> Iterator[tuple[slice, Array]]:
+    """Each block of queries, with its scores against the keys up to its own end."""
+    time = query.shape[2]
+    for start in range(0, time, _BLOCK):
+        rows = slice(start, min(start + _BLOCK, time))
+        scores = product("bhqd,bhkd->bhqk", query[:, :, rows], key[:, :, : rows.stop])
+        yield rows, scores + _moved(tile, start - _BLOCK, scores.shape[-2:])
+
+
+def _moved(x: Array, shift: int, shape: tuple[int, ...]) -> Array:
+    """x with its columns moved right by `shift`, then cut or padded with zeros to `shape`."""
+    edges = [(0, shape[0] - x.shape[-2], 0), (shift, shape[1] - x.shape[-1] - shift, 0)]
+    return jax.lax.pad(x, 0.0, [(0, 0, 0)] * (x.ndim - 2) + edges)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def banded_attention(query: Heads, key: Heads, value: Heads, tile: Tile, dtype: ComputeType) -> Heads:
+    """softmax(query . key + bias) . value, for queries that are scaled already."""
+    return _forward(query, key, value, tile, dtype)[0]
+
+
+def _forward(query: Heads, key: Heads, value: Heads, tile: Tile, dtype: ComputeType) -> tuple[Heads, tuple]:
+    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    outputs, log_sums = [], []
+    for rows, scores in _blocks(query, key, tile):
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        outputs.append(product("bhqk,bhkd->bhqd", weights.astype(dtype), value[:, :, : rows.stop]) / total)
+        log_sums.append(peak + jnp.log(total))
+    output = jnp.concatenate(outputs, axis=2)
+    return output, (query, key, value, tile, output, jnp.concatenate(log_sums, axis=2))
+
+
+def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Heads, Heads, Tile]:
+    """Computes each block's weights again, so that no scores are kept from the forward pass."""
+    query, key, value, tile, output, log_sum = saved
+    mean_grad = (grad * output).sum(-1, keepdims=True)
+    grad = grad.astype(dtype)
+    query_grads, tile_grad = [], jnp.zeros_like(tile)
+    key_grad = value_grad = jnp.zeros(key.mT.shape)  # transposed, so that no block of scores has to be
+    for rows, scores in _blocks(query, key, tile):
+        weights = jnp.exp(scores - log_sum[:, :, rows])
+        weight_grad = product("bhqd,bhkd->bhqk", grad[:, :, rows], value[:, :, : rows.stop])
+        score_grad = weights * (weight_grad - mean_grad[:, :, rows])
+        tile_grad += _moved(score_grad, _BLOCK - rows.start, tile.shape[-2:]).sum(0)
+        weights, score_grad = weights.astype(dtype), score_grad.astype(dtype)
+        query_grads.append(product("bhqk,bhkd->bhqd", score_grad, key[:, :, : rows.stop]))
+        to_keys = product("bhdq,bhqk->bhdk", transposed(query[:, :, rows]), score_grad)
+        to_values = product("bhdq,bhqk->bhdk", transposed(grad[:, :, rows]), weights)
+        key_grad += _moved(to_keys, 0, key_grad.shape[-2:])
+        value_grad += _moved(to_values, 0, key_grad.shape[-2:])
+    return jnp.concatenate(query_grads, axis=2), key_grad.mT, value_grad.mT, tile_grad
+
+
+banded_attention.defvjp(_forward, _backward)

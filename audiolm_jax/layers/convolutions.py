@@ -1,0 +1,80 @@
+"""Causal convolutions, which give the same result on a signal whole or in chunks."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Float
+
+Signal = Float[Array, "batch time channels"]
+
+
+class History:
+    """What a causal network carries from one chunk to the next: the last inputs of each layer.
+
+    Layers call `prepend` in the same order on every chunk. `future` is then the next chunk's `past`.
+    """
+
+    def __init__(self, past: list[Array] | None = None) -> None:
+        self._past = past
+        self.future: list[Array] = []
+
+    def prepend(self, x: Signal, steps: int) -> Signal:
+        """x with the `steps` inputs that came before it: zeros, at the start of a signal."""
+        if not steps:
+            return x
+        if self._past is None:
+            before = jnp.zeros((len(x), steps, *x.shape[2:]), x.dtype)
+        else:
+            before = self._past[len(self.future)]
+        extended = jnp.concatenate([before, x], axis=1)
+        self.future.append(extended[:, -steps:])
+        return extended
+
+
+class CausalConv(nnx.Module):
+    def __init__(
+        self,
+        weight: Float[Array, "taps inputs outputs"],
+        bias: Float[Array, "outputs"] | None,
+        stride: int = 1,
+    ) -> None:
+        self.weight = nnx.Param(weight)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.stride = stride
+
+    def __call__(self, x: Signal, history: History) -> Signal:
+        return self.unpadded(history.prepend(x, self.weight.shape[0] - self.stride))
+
+    def unpadded(self, x: Signal) -> Signal:
+        y = lax.conv_general_dilated(
+            x,
+            self.weight[...],
+            window_strides=(self.stride,),
+            padding="VALID",
+            dimension_numbers=("NWC", "WIO", "NWC"),
+            precision=lax.Precision.HIGHEST,
+        )
+        return y if self.bias is None else y + self.bias[...]
+
+
+class CausalUpsample(nnx.Module):
+    """A transposed convolution of 2 x stride taps.
+
+    Each input frame and the one before it make `stride` outputs, so it is an ordinary convolution of
+    two taps onto stride x outputs channels, with no zeros to multiply.
+    """
+
+    def __init__(self, weight: Float[Array, "taps inputs outputs"], bias: Float[Array, "outputs"] | None) -> None:
+        taps, inputs, self.outputs = weight.shape
+        phases = weight.reshape(2, taps // 2, inputs, -1)[::-1].swapaxes(1, 2).reshape(2, inputs, -1)
+        self.conv = CausalConv(phases, None if bias is None else jnp.tile(bias, taps // 2))
+
+    def __call__(self, x: Signal, history: History) -> Signal:
+        return self.conv(x, history).reshape(len(x), -1, self.outputs)
+
+
+def causal_depthwise(x: Signal, weight: Float[Array, "taps channels"]) -> Signal:
+    """A sum of shifted copies, which XLA's CPU back end runs 15 times as fast as a grouped convolution."""
+    taps, time = len(weight), x.shape[1]
+    padded = History().prepend(x, taps - 1)
+    return sum((padded[:, tap : tap + time] * weight[tap] for tap in range(taps)), start=jnp.zeros_like(x))

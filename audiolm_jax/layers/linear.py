@@ -1,0 +1,108 @@
+"""Matrix products in a compute type, summed in float32."""
+
+import functools
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Float
+
+from audiolm_jax import sharding
+from audiolm_jax.runtime import ComputeType
+
+
+def product(formula: str, left: Array, right: Array) -> Array:
+    """An einsum whose `left` has rows on its last axis but one, as does the result.
+
+    float32 means float32 here: by default accelerators would round it to fewer bits.
+    """
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    einsum = functools.partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
+    if left.shape[-2] > 1 or left.dtype == jnp.float32:
+        return einsum(left, right)
+    # XLA's CPU back end takes ten times as long over one bfloat16 row as over two.
+    return lax.platform_dependent(
+        cpu=lambda: einsum(jnp.concatenate([left, left], axis=-2), right)[..., :1, :],
+        default=lambda: einsum(left, right),
+    )
+
+
+def transposed(x: Float[Array, "... rows columns"]) -> Float[Array, "... columns rows"]:
+    """The transpose, for use as the left side of a product.
+
+    XLA's CPU back end folds a plain one into the product, which it then computes in float32 at half the
+    speed. It leaves alone one that passes through a reshape.
+    """
+    *batch, rows, columns = x.shape
+    parts = math.gcd(columns, 2)
+    return lax.platform_dependent(
+        cpu=lambda: jnp.moveaxis(x.reshape(*batch, rows, parts, -1), -3, -1).reshape(*batch, columns, rows),
+        default=lambda: x.mT,
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def project(
+    x: Float[Array, "... rows inputs"], weight: Float[Array, "... outputs inputs"], dtype: ComputeType
+) -> Float[Array, "... rows outputs"]:
+    """x @ weight.T. Left to autodiff, the two products of its gradient would run in float32."""
+    return _project_forward(x, weight, dtype)[0]
+
+
+def _project_forward(x: Array, weight: Array, dtype: ComputeType) -> tuple[Array, tuple[Array, Array]]:
+    x, weight = x.astype(dtype), weight.astype(dtype)
+    return product("...ri,...oi->...ro", x, weight), (x, weight)
+
+
+def _project_backward(dtype: ComputeType, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    grad = grad.astype(dtype)
+    if x.shape[-1] < grad.shape[-1]:  # transpose the smaller of the two
+        weight_grad = product("...ir,...ro->...io", transposed(x), grad).mT
+    else:
+        weight_grad = product("...or,...ri->...oi", transposed(grad), x)
+    return product("...ro,...oi->...ri", grad, weight), weight_grad
+
+
+project.defvjp(_project_forward, _project_backward)
+
+
+class Linear(nnx.Module):
+    """float32 in and out, whatever the compute type."""
+
+    def __init__(
+        self,
+        weight: Float[Array, "outputs inputs"],
+        bias: Float[Array, "outputs"] | None = None,
+        dtype: ComputeType = "float32",
+        axes: tuple[str | None, str | None] = (None, None),
+    ) -> None:
+        self.weight = sharding.parameter(weight, *axes)
+        self.bias = None if bias is None else sharding.parameter(bias, axes[0])
+        self.dtype = dtype
+
+    @classmethod
+    def random(
+        cls,
+        rngs: nnx.Rngs,
+        inputs: int,
+        outputs: int,
+        dtype: ComputeType,
+        axes: tuple[str | None, str | None],
+        gain: float = 1.0,
+    ) -> Self:
+        return cls(rngs.normal((outputs, inputs)) * gain / math.sqrt(inputs), None, dtype, axes)
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = project(x.reshape(-1, x.shape[-1]), self.weight[...], self.dtype).reshape(*x.shape[:-1], -1)
+        return y if self.bias is None else y + self.bias[...]
+
+
+def round_weights(module: nnx.Module) -> None:
+    """Stores every matrix in its compute type, for a module that will train no more."""
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, Linear):
+            layer.weight = layer.weight.replace(layer.weight[...].astype(layer.dtype))

@@ -1,0 +1,26 @@
+"""Normalisation over the last axis, in float32."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Float
+
+
+def _unit_rms(x: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int) -> None:
+        self.scale = nnx.Param(jnp.ones(width))
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return _unit_rms(x, 1e-6) * self.scale[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, scale: Float[Array, "width"], bias: Float[Array, "width"], epsilon: float) -> None:
+        self.scale, self.bias, self.epsilon = nnx.Param(scale), nnx.Param(bias), epsilon
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return _unit_rms(x - x.mean(-1, keepdims=True), self.epsilon) * self.scale[...] + self.bias[...]

@@ -1,0 +1,28 @@
+"""A module's arrays as a flat dictionary, under the names that checkpoints and bundles store."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+from jax import Array
+
+Weights = dict[str, Array]
+M = TypeVar("M", bound=nnx.Module)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))
+
+
+def variables(module: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    return {name: variable.get_value() for name, variable in variables(module).items()}
+
+
+def with_weights(template: M, weights: Mapping[str, Any]) -> M:
+    """A copy of `template`, which may hold only shapes, with every array taken from `weights`."""
+    graph, state = nnx.split(template)
+    return nnx.merge(graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state))

@@ -1,0 +1,1 @@
+"""From a batch to a loss: the stages and their token layout."""

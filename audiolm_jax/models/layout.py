@@ -1,0 +1,172 @@
+"""How a stage's tokens become ids and sequences. Training and generation share it.
+
+A stage models its *target* tokens given its *source* tokens:
+
+    stage      source            target
+    semantic   none              semantic tokens with repeats removed ("units")
+    coarse     semantic tokens   the codec's first levels
+    fine       coarse codes      the codec's other levels
+
+Ids run: padding, end, the source's levels, the target's levels. In the `paper` layout the source is a
+prefix (`inputs`). In the `aligned` layout each frame is told the source around its own time (`conditioning`).
+"""
+
+import dataclasses
+import math
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from audiolm_jax.errors import UserError
+from audiolm_jax.storage.records import Stream, StreamName
+from audiolm_jax.tokenizers.interfaces import Codes, check_ids
+
+StageName = Literal["semantic", "coarse", "fine"]
+LayoutName = Literal["paper", "aligned"]
+Example = dict[str, np.ndarray]
+
+STAGES: tuple[StageName, ...] = ("semantic", "coarse", "fine")
+STREAMS: dict[StageName, tuple[StreamName, ...]] = {  # the source's first, the target's last
+    "semantic": ("semantic",),
+    "coarse": ("semantic", "acoustic"),
+    "fine": ("acoustic",),
+}
+PAD, END = 0, 1
+LOOK_BEHIND, LOOK_AHEAD = 1, 2  # frames of aligned conditioning around a frame's own
+LONGEST_DURATION = 32  # frames; a longer run of one unit counts as this long
+
+
+@dataclasses.dataclass(frozen=True)
+class IdRange:
+    """The ids of some levels of a stream: level q of them starts at first_id + q * size."""
+
+    first_id: int
+    stream: StreamName
+    first_level: int
+    levels: int
+    size: int
+
+    @property
+    def end_id(self) -> int:
+        return self.first_id + self.levels * self.size
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.first_level, self.first_level + self.levels)
+
+    def ids(self, codes: Codes) -> Int[np.ndarray, "frames levels"]:
+        check_ids(codes, self.size, f"The {self.stream} tokens")
+        return codes.astype(np.int32) + np.arange(self.first_id, self.end_id, self.size, dtype=np.int32)
+
+
+def runs(tokens: Codes) -> tuple[Codes, Int[np.ndarray, "units"]]:
+    """One-level tokens with repeats removed, and how many frames each lasted."""
+    starts = np.flatnonzero(np.diff(tokens[:, 0].astype(int), prepend=-1))
+    return tokens[starts], np.diff(starts, append=len(tokens))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenLayout:
+    stage: StageName
+    layout: LayoutName
+    semantic: Stream | None  # None where the stage does not use the stream
+    acoustic: Stream | None
+    coarse_levels: int | None
+    frames: int  # of the target's stream in one crop, and so in one window of generation
+
+    def __post_init__(self) -> None:
+        if self.frames < 2:
+            raise UserError(f"The {self.stage} stage's crops would hold fewer than two frames. Use longer ones.")
+        if self.acoustic and self.acoustic.levels < (self.coarse_levels or 0) + (self.stage == "fine"):
+            raise UserError(
+                f"The records have {self.acoustic.levels} levels, too few for a {self.stage} stage with "
+                f"{self.coarse_levels} coarse levels. Tokenize more levels, or lower COARSE_LEVELS."
+            )
+
+    def stream(self, name: StreamName) -> Stream:
+        stream = self.semantic if name == "semantic" else self.acoustic
+        assert stream is not None
+        return stream
+
+    def _range(self, stage: StageName, first_id: int) -> IdRange:
+        """The ids of what `stage` generates."""
+        name, coarse = STREAMS[stage][-1], self.coarse_levels or 0
+        stream = self.stream(name)
+        first, last = {"semantic": (0, 1), "coarse": (0, coarse), "fine": (coarse, stream.levels)}[stage]
+        return IdRange(first_id, name, first, last - first, stream.size)
+
+    @property
+    def source(self) -> IdRange | None:
+        return None if self.stage == "semantic" else self._range(STAGES[STAGES.index(self.stage) - 1], END + 1)
+
+    @property
+    def target(self) -> IdRange:
+        return self._range(self.stage, self.source.end_id if self.source else END + 1)
+
+    @property
+    def frame_rate(self) -> Fraction:
+        return self.stream(STREAMS[self.stage][-1]).frame_rate
+
+    @property
+    def source_per_frame(self) -> Fraction:
+        return self.stream(STREAMS[self.stage][0]).frame_rate / self.frame_rate
+
+    @property
+    def has_end(self) -> bool:
+        """Only a stage that is given units without their durations has to say when it is done."""
+        return (self.stage, self.layout) == ("coarse", "paper")
+
+    @property
+    def has_durations(self) -> bool:
+        return (self.stage, self.layout) == ("semantic", "aligned")
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The features of an example, at their largest."""
+        shapes: dict[str, tuple[int, ...]] = {"targets": (self.frames * self.target.levels + self.has_end,)}
+        source_levels = self.source.levels if self.source else 0
+        if self.layout == "paper":
+            shapes["inputs"] = (math.ceil(self.frames * self.source_per_frame) * source_levels,)
+        elif self.source:
+            slots = math.ceil(self.source_per_frame) * source_levels
+            shapes["conditioning"] = (LOOK_BEHIND + self.frames + LOOK_AHEAD, slots)
+        else:
+            shapes["durations"] = shapes["targets"]
+        return shapes
+
+    def context(self, source: Codes, start: int, stop: int) -> Example:
+        """What target frames start to stop are told of `source`, which begins at the same time as frame 0."""
+        assert self.source is not None
+        ratio = self.source_per_frame
+        if self.layout == "paper":
+            first = math.floor(start * ratio)
+            prefix = source[first : first + math.ceil((stop - start) * ratio)]
+            return {"inputs": self.source.ids(runs(prefix)[0] if self.has_end else prefix).ravel()}
+        frames = np.arange(start - LOOK_BEHIND, stop + LOOK_AHEAD)[:, None]
+        at = frames * ratio.numerator // ratio.denominator + np.arange(math.ceil(ratio))
+        ids = self.source.ids(source[at.clip(0, len(source) - 1)])
+        inside = (at >= 0) & (at < len(source))
+        return {"conditioning": np.where(inside[..., None], ids, PAD).reshape(len(frames), -1)}
+
+    def example(self, tokens: dict[StreamName, Codes], start: int, stop: int) -> Example:
+        """A crop of one segment, not yet padded."""
+        target = tokens[self.target.stream][start:stop, self.target.columns]
+        if self.source is None:
+            units, durations = runs(target)
+            example = {"targets": self.target.ids(units).ravel()}
+            if self.has_durations:
+                return example | {"durations": durations.clip(max=LONGEST_DURATION).astype(np.int32)}
+            return example | {"inputs": np.zeros(0, np.int32)}
+        ids = self.target.ids(target).ravel()
+        source = tokens[self.source.stream][:, self.source.columns]
+        return {"targets": np.append(ids, np.int32(END)) if self.has_end else ids} | self.context(source, start, stop)
+
+    def batch(self, examples: list[Example], size: int) -> Example:
+        """Examples padded to one shape, and with empty examples to `size` rows."""
+        batch = {name: np.full((size, *shape), PAD, np.int32) for name, shape in self.shapes.items()}
+        for row, example in enumerate(examples):
+            for name, values in example.items():
+                batch[name][row, : len(values)] = values
+        return batch

@@ -1,0 +1,1 @@
+"""Jobs that join the parts: fit, tokenize, train, export and run."""

@@ -1,0 +1,79 @@
+"""Models in the Hugging Face layout, by hub name or folder: config.json beside model.safetensors."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+
+from audiolm_jax import atomic
+from audiolm_jax.errors import UserError
+from audiolm_jax.storage import documents, tensors
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def hub_file(name: str, filename: str) -> Path:
+    """A file from the hub. One that was downloaded before is used with no network."""
+    cached = huggingface_hub.try_to_load_from_cache(name, filename)
+    if isinstance(cached, str):
+        return Path(cached)
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, filename))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name} is no folder, and its {filename} could not be fetched from the Hugging Face hub "
+            f"({str(error).strip().splitlines()[0]}). Check the name and the connection."
+        ) from error
+
+
+class Pretrained:
+    """Reads weights on demand and notes which, so that a fingerprint or a copy covers just those."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.is_local = Path(name).is_dir()
+        self.name = str(Path(name).resolve() if self.is_local else name)
+        if not self.is_local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
+            raise UserError(f"{name} is neither a folder nor a hub name such as kyutai/mimi.")
+        self.config: dict[str, Any] = documents.read_json(self._file(CONFIG))
+        self._weights: Any = None
+        self._digests: dict[str, str] = {}
+        self._settings: dict[str, Any] = {}
+
+    def _file(self, filename: str) -> Path:
+        path = Path(self.name, filename) if self.is_local else hub_file(self.name, filename)
+        if not path.is_file():
+            raise UserError(f"{self.name} holds no pretrained model: it has no {filename}.")
+        return path
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        """A value of the config that shapes the output, and so the fingerprint."""
+        value = self._settings[key] = self.config.get(key, default)
+        if value is None:
+            raise UserError(f"The {CONFIG} of {self.name} lacks {key}.")
+        return value
+
+    def require(self, **supported: Any) -> None:
+        """Refuses a variant of the architecture that the port would compute wrongly."""
+        for key, value in supported.items():
+            if self.config.get(key, value) != value:
+                raise UserError(f"{self.name} has {key}={self.config[key]!r}; only {value!r} is supported.")
+
+    def tensor(self, name: str) -> np.ndarray:
+        self._weights = self._weights or tensors.open_file(self._file(WEIGHTS))
+        if name not in set(self._weights.keys()):
+            raise UserError(f"The weights of {self.name} lack {name}.")
+        array = self._weights.get_tensor(name)
+        self._digests[name] = tensors.digest(array)
+        return array.astype(np.float32, copy=False)
+
+    @property
+    def fingerprint(self) -> str:
+        return tensors.fingerprint(self._settings, self._digests)
+
+    def save(self, folder: Path, **config_changes: Any) -> None:
+        """Copies the config and the weights that were read."""
+        tensors.write(folder / WEIGHTS, {name: self._weights.get_tensor(name) for name in self._digests})
+        atomic.write_text(folder / CONFIG, json.dumps(self.config | config_changes, indent=1))

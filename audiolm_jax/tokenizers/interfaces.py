@@ -1,0 +1,81 @@
+"""What the rest of the system asks of a codec and of an encoder."""
+
+import abc
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from audiolm_jax.audio import Wave
+from audiolm_jax.errors import UserError
+
+Codes = Int[np.ndarray, "frames levels"]
+Features = Float[np.ndarray, "frames width"]
+
+
+def check_ids(ids: np.ndarray, size: int, what: str) -> None:
+    """JAX clamps an index that is out of range without a word, so ids are checked on the host."""
+    if ids.dtype.kind not in "iu" or (ids.size and not 0 <= ids.min() <= ids.max() < size):
+        raise UserError(f"{what} must be whole numbers from 0 to {size - 1}.")
+
+
+class Tokenizer(abc.ABC):
+    sample_rate: int
+    hop: int  # samples a frame
+    name: str  # the hub name or folder that it came from
+    fingerprint: str  # changes with any weight or setting that changes the output
+
+    @property
+    def public_name(self) -> str:
+        """The name without a folder's location, for files that get shared."""
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
+    @property
+    def exact_frame_rate(self) -> Fraction:
+        return Fraction(self.sample_rate, self.hop)
+
+    @property
+    def frame_rate(self) -> float:
+        return float(self.exact_frame_rate)
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes a folder that loads to the same fingerprint."""
+
+
+class Codec(Tokenizer):
+    levels: int
+    codebook_size: int
+
+    @abc.abstractmethod
+    def encode(self, wave: Wave, levels: int | None = None) -> Codes:
+        """ceil(samples / hop) frames of the first `levels` levels, or of all."""
+
+    @abc.abstractmethod
+    def decode(self, codes: Codes) -> Wave:
+        """frames x hop samples, from any number of levels."""
+
+    def encode_batch(self, waves: Sequence[Wave], levels: int | None = None) -> list[Codes]:
+        return [self.encode(wave, levels) for wave in waves]
+
+    def check_levels(self, levels: int) -> None:
+        if not 1 <= levels <= self.levels:
+            raise UserError(f"{self.name} has 1 to {self.levels} levels, not {levels}.")
+
+    def code_vectors(self, levels: int) -> Float[np.ndarray, "levels codes depth"] | None:
+        """Vectors that lie close for codes that sound alike, if the codec has them."""
+        return None
+
+
+class Encoder(Tokenizer):
+    width: int
+    window_seconds: int = 30  # the most that `features` takes at once
+
+    @abc.abstractmethod
+    def features(self, wave: Wave) -> Features:
+        """samples // hop frames."""
+
+    def features_batch(self, waves: Sequence[Wave]) -> list[Features]:
+        return [self.features(wave) for wave in waves]

@@ -1,0 +1,38 @@
+"""Loads a codec or an encoder by the `model_type` in its config.json. Users may add to both tables."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from audiolm_jax import runtime
+from audiolm_jax.errors import UserError
+from audiolm_jax.storage.pretrained import Pretrained
+from audiolm_jax.tokenizers.interfaces import Codec, Encoder
+from audiolm_jax.tokenizers.mimi import Mimi
+from audiolm_jax.tokenizers.w2v_bert import W2vBert
+
+CODECS: dict[str, Callable[[Pretrained], Codec]] = {"mimi": Mimi}
+ENCODERS: dict[str, Callable[[Pretrained, int, runtime.ComputeType], Encoder]] = {"wav2vec2-bert": W2vBert}
+
+Loader = TypeVar("Loader")
+
+
+def _find(name: str | Path, loaders: Mapping[str, Loader], kind: str) -> tuple[Loader, Pretrained]:
+    runtime.enable_compilation_cache()
+    source = Pretrained(name)
+    model_type = source.config.get("model_type")
+    if model_type not in loaders:
+        raise UserError(f"{name} is a {model_type} model, which is no known {kind} ({', '.join(loaders)}).")
+    return loaders[model_type], source
+
+
+def load_codec(name: str | Path) -> Codec:
+    """A codec from the Hugging Face hub or from a folder."""
+    loader, source = _find(name, CODECS, "codec")
+    return loader(source)
+
+
+def load_encoder(name: str | Path, layer: int = 15, dtype: runtime.ComputeType = "float32") -> Encoder:
+    """An encoder from the Hugging Face hub or from a folder. Layers past `layer` are never read."""
+    loader, source = _find(name, ENCODERS, "encoder")
+    return loader(source, layer, dtype)

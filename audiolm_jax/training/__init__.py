@@ -1,0 +1,1 @@
+"""The one trainer, its optimizers and its logs."""
