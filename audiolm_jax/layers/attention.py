@@ -95,7 +95,7 @@ def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Hea
         to_values = product("bhdq,bhqk->bhdk", transposed(grad[:, :, rows]), weights)
         key_grad += _moved(to_keys, 0, key_grad.shape[-2:])
         value_grad += _moved(to_values, 0, key_grad.shape[-2:])
-    return jnp.concatenate(query_grads, axis=2), key_grad.mT, value_grad.mT, tile_grad
+    return jnp.concatenate(query_grads, axis=2), transposed(key_grad), transposed(value_grad), tile_grad
 
 
 banded_attention.defvjp(_forward, _backward)

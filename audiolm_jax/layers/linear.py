@@ -31,17 +31,18 @@ def product(formula: str, left: Array, right: Array) -> Array:
 
 
 def transposed(x: Float[Array, "... rows columns"]) -> Float[Array, "... columns rows"]:
-    """The transpose, for use as the left side of a product.
+    """The transpose, for the left side of a product or for its result.
 
-    XLA's CPU back end folds a plain one into the product, which it then computes in float32 at half the
-    speed. It leaves alone one that passes through a reshape.
+    XLA's CPU back end folds a plain one into a bfloat16 product, which then runs in float32 at half the
+    speed, or fails as unimplemented. It leaves alone one that passes through a reshape.
     """
     *batch, rows, columns = x.shape
-    parts = math.gcd(columns, 2)
-    return lax.platform_dependent(
-        cpu=lambda: jnp.moveaxis(x.reshape(*batch, rows, parts, -1), -3, -1).reshape(*batch, columns, rows),
-        default=lambda: x.mT,
-    )
+
+    def in_halves() -> Array:
+        halves = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, columns % 2)]).reshape(*batch, rows, 2, -1)
+        return jnp.moveaxis(halves, -3, -1).reshape(*batch, -1, rows)[..., :columns, :]
+
+    return lax.platform_dependent(cpu=in_halves, default=lambda: x.mT)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -61,7 +62,7 @@ def _project_backward(dtype: ComputeType, saved: tuple[Array, Array], grad: Arra
     x, weight = saved
     grad = grad.astype(dtype)
     if x.shape[-1] < grad.shape[-1]:  # transpose the smaller of the two
-        weight_grad = product("...ir,...ro->...io", transposed(x), grad).mT
+        weight_grad = transposed(product("...ir,...ro->...io", transposed(x), grad))
     else:
         weight_grad = product("...or,...ri->...oi", transposed(grad), x)
     return product("...ro,...oi->...ri", grad, weight), weight_grad
