@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "Clip": "audio",
     "UserError": "errors",
     "load": "generation.audiolm",
     "load_codec": "tokenizers.registry",

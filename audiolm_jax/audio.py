@@ -147,14 +147,16 @@ def duration(path: AnyPath) -> float:
     return float(sum(block.seconds for block in stream_audio(path)))
 
 
-def require_writable_format(path: AnyPath) -> None:
+def require_writable(path: AnyPath) -> None:
     if Path(path).suffix.lower() not in _ENCODINGS:
         raise UserError(f"Cannot write audio to {path}: the name must end in one of {', '.join(_ENCODINGS)}.")
+    if Path(path).is_dir():
+        raise UserError(f"Cannot write audio to {path}: it is a folder.")
 
 
 def write_audio(path: AnyPath, wave: Wave, sample_rate: int) -> None:
     """Writes the format that the suffix names. Samples beyond [-1, 1] are clipped."""
-    require_writable_format(path)
+    require_writable(path)
     wave = as_wave(wave)
     container_name, codec = _ENCODINGS[Path(path).suffix.lower()]
     rate = sample_rate if sample_rate in (av.Codec(codec, "w").audio_rates or [sample_rate]) else 48000

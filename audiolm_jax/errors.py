@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 import pydantic
 
@@ -25,3 +26,11 @@ def first_problem(error: pydantic.ValidationError) -> str:
     if isinstance(problem["input"], str | int | float | None):
         reason += f", but got {problem['input']!r}"
     return f"{field}: {reason}" if field else reason
+
+
+def validated(name: str, kind: Any, value: Any) -> Any:
+    """`value` as the annotated type or dataclass `kind`."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UserError(f"Bad {name} ({first_problem(error)}).") from error

@@ -14,9 +14,10 @@ from audiolm_jax import audio
 from audiolm_jax.errors import UserError
 from audiolm_jax.storage.records import Split
 
-AUDIO_SUFFIXES = frozenset(
-    ".aac .aif .aifc .aiff .amr .ape .au .caf .flac .m4a .m4b .mka .mkv .mov .mp2 .mp3 .mp4 .oga .ogg .opus "
-    ".rf64 .sph .w64 .wav .wave .webm .wma .wv".split()
+_AUDIO_SUFFIX = re.compile(
+    r"\.(aac|aif[cf]?|amr|ape|au|caf|flac|m4[ab]|mk[av]|mov|mp[234]|og[ag]|"
+    r"opus|rf64|sph|w64|wave?|webm|wma|wv)",
+    re.IGNORECASE,
 )
 _HELD_OUT_SHARE, _MOST_HELD_OUT_SECONDS = 0.05, 7200
 _ENOUGH_SPEAKERS = 20
@@ -41,9 +42,9 @@ class Corpus:
         return sum(recording.seconds for split in self.splits.values() for recording in split)
 
 
-def _audio_files(root: Path) -> Iterator[Path]:
+def _audio_files(root: Path, leave_out: Path | None) -> Iterator[Path]:
     """In a fixed order. Hidden names are left out, and a folder reached by several links counts once."""
-    seen = set()
+    seen = {leave_out.resolve()} if leave_out else set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             subfolders.clear()
@@ -51,7 +52,7 @@ def _audio_files(root: Path) -> Iterator[Path]:
         seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if path.suffix.lower() in AUDIO_SUFFIXES)
+        yield from (path for path in paths if _AUDIO_SUFFIX.fullmatch(path.suffix))
 
 
 def _speaker(relative: Path) -> str | None:
@@ -82,12 +83,12 @@ def _split(recordings: list[Recording]) -> dict[Split, list[Recording]]:
     return splits
 
 
-def scan(root: Path) -> Corpus:
-    """Every audio file under `root`. Only headers are read."""
+def scan(root: Path, leave_out: Path | None = None) -> Corpus:
+    """Every audio file under `root`, but for the folder `leave_out`. Only headers are read."""
     if not root.is_dir():
         raise UserError(f"The audio folder {root} {'is a file' if root.exists() else 'does not exist'}.")
     recordings, skipped = [], {}
-    for path in _audio_files(root):
+    for path in _audio_files(root, leave_out):
         relative = Path(os.fsencode(path.relative_to(root)).decode(errors="backslashreplace"))
         try:
             recordings.append(Recording(path, relative.as_posix(), audio.duration(path), _speaker(relative)))
@@ -97,7 +98,9 @@ def scan(root: Path) -> Corpus:
         source, reason = next(iter(skipped.items()))
         raise UserError(f"No file in {root} can be read as audio. The first is {source}: {reason}.")
     if not recordings:
-        raise UserError(f"There are no audio files in {root} (such as .wav, .flac, .mp3, .m4a, .ogg or .opus).")
+        raise UserError(
+            f"There are no audio files in {root} (such as .wav, .flac, .mp3, .m4a, .ogg or .opus)."
+        )
     return Corpus(_split(recordings), skipped)
 
 

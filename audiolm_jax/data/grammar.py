@@ -2,14 +2,16 @@
 
 import random
 
-from audiolm_jax import runtime
+from audiolm_jax import paths
 
 
 class Grammar:
     def __init__(self) -> None:
-        text = (runtime.shipped("data") / "grammar.txt").read_text(encoding="utf-8")
+        text = (paths.shipped("data") / "grammar.txt").read_text(encoding="utf-8")
         rules = (line.split("->") for line in text.splitlines() if line.strip() and not line.startswith("#"))
-        self._rules = {symbol.strip(): [option.split() for option in body.split("|")] for symbol, body in rules}
+        self._rules = {
+            symbol.strip(): [option.split() for option in body.split("|")] for symbol, body in rules
+        }
 
     @property
     def words(self) -> set[str]:

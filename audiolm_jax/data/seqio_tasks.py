@@ -34,9 +34,12 @@ def _register(name: str, task: Task) -> seqio.Task:
     return seqio.TaskRegistry.add(
         name,
         # With no number of examples declared: seqio would cache a small source, and so freeze its crops.
-        source=seqio.FunctionDataSource(dataset, splits=[split for split in SPLITS if task.tile_count(split)]),
+        source=seqio.FunctionDataSource(
+            dataset, splits=[split for split in SPLITS if task.tile_count(split)]
+        ),
         output_features={
-            feature: seqio.Feature(vocabulary, add_eos=False, rank=len(shape)) for feature, shape in shapes.items()
+            feature: seqio.Feature(vocabulary, add_eos=False, rank=len(shape))
+            for feature, shape in shapes.items()
         },
         shuffle_buffer_size=1,  # the crops are random already
     )

@@ -36,9 +36,11 @@ class Task:
             coarse_levels=None if stage == "semantic" else coarse_levels,
             frames=self._crop * self._frames_per_step,
         )
-        # A short segment is drawn whole and a long one in part, so these odds make all seconds equally likely.
+        # A short segment is drawn whole and a long one in part, so these odds weigh all seconds alike.
         self._odds = {split: np.cumsum(records.lengths(split).clip(min=self._crop)) for split in SPLITS}
-        self._tiles = {split: np.cumsum(np.append(0, -(-records.lengths(split) // self._crop))) for split in SPLITS}
+        self._tiles = {
+            split: np.cumsum(np.append(0, -(-records.lengths(split) // self._crop))) for split in SPLITS
+        }
 
     def _example(self, split: Split, segment: int, start: int) -> Example:
         stop = min(start + self._crop, int(self.records.lengths(split)[segment]))

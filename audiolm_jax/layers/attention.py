@@ -28,7 +28,9 @@ Tile = Float[Array, "heads block two_blocks"]
 def bucket_of(distance: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
     """Half of the buckets hold one distance each. The rest grow logarithmically up to MAX_DISTANCE."""
     exact = BUCKETS // 2
-    far = exact + np.log(np.maximum(distance, exact) / exact) / np.log(MAX_DISTANCE / exact) * (BUCKETS - exact)
+    far = exact + np.log(np.maximum(distance, exact) / exact) / np.log(MAX_DISTANCE / exact) * (
+        BUCKETS - exact
+    )
     return np.where(distance < exact, distance, np.minimum(far.astype(int), BUCKETS - 1))
 
 

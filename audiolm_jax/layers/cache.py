@@ -29,7 +29,9 @@ class Cache(NamedTuple):
     values: Array
 
     @classmethod
-    def from_prefill(cls, keys: Heads, values: Heads, position: Int[Array, "batch"], dtype: ComputeType) -> Self:
+    def from_prefill(
+        cls, keys: Heads, values: Heads, position: Int[Array, "batch"], dtype: ComputeType
+    ) -> Self:
         """Turns each row so that its next `position` comes to slot 0."""
         turn = jax.vmap(lambda row, shift: jnp.roll(row, -shift, axis=1))
         return cls(turn(_stored(keys, dtype), position), turn(_stored(values, dtype), position))

@@ -64,7 +64,9 @@ class CausalUpsample(nnx.Module):
     two taps onto stride x outputs channels, with no zeros to multiply.
     """
 
-    def __init__(self, weight: Float[Array, "taps inputs outputs"], bias: Float[Array, "outputs"] | None) -> None:
+    def __init__(
+        self, weight: Float[Array, "taps inputs outputs"], bias: Float[Array, "outputs"] | None
+    ) -> None:
         taps, inputs, self.outputs = weight.shape
         phases = weight.reshape(2, taps // 2, inputs, -1)[::-1].swapaxes(1, 2).reshape(2, inputs, -1)
         self.conv = CausalConv(phases, None if bias is None else jnp.tile(bias, taps // 2))

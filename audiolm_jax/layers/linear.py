@@ -106,4 +106,4 @@ def round_weights(module: nnx.Module) -> None:
     """Stores every matrix in its compute type, for a module that will train no more."""
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, Linear):
-            layer.weight = layer.weight.replace(layer.weight[...].astype(layer.dtype))
+            layer.weight = nnx.Param(layer.weight[...].astype(layer.dtype))

@@ -7,7 +7,9 @@ from jaxtyping import Float, Int
 from audiolm_jax.layers.linear import product
 
 
-def nearest(x: Float[Array, "... frames width"], codebook: Float[Array, "codes width"]) -> Int[Array, "... frames"]:
+def nearest(
+    x: Float[Array, "... frames width"], codebook: Float[Array, "codes width"]
+) -> Int[Array, "... frames"]:
     return jnp.argmin(jnp.square(codebook).sum(-1) - 2 * product("...fw,cw->...fc", x, codebook), axis=-1)
 
 

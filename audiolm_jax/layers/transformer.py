@@ -117,7 +117,11 @@ class CachedTransformer(nnx.Module):
     """
 
     def __init__(self, trained: Transformer) -> None:
-        self.dtype, self.relative_bias, self.final_norm = trained.dtype, trained.relative_bias, trained.final_norm
+        self.dtype, self.relative_bias, self.final_norm = (
+            trained.dtype,
+            trained.relative_bias,
+            trained.final_norm,
+        )
         layers = range(trained.config.layers)
         self.blocks = nnx.List(jax.tree.map(lambda x, at=at: x[at], trained.blocks) for at in layers)
 
@@ -135,12 +139,18 @@ class CachedTransformer(nnx.Module):
         return caches
 
     def step(
-        self, x: Float[Array, "batch width"], caches: list[Cache], step: Int[Array, ""], position: Int[Array, "batch"]
+        self,
+        x: Float[Array, "batch width"],
+        caches: list[Cache],
+        step: Int[Array, ""],
+        position: Int[Array, "batch"],
     ) -> tuple[Float[Array, "batch width"], list[Cache]]:
         """`step` counts from the prefill, and `position` from the start of the sequence."""
         bias = ring_bias(self.relative_bias[...], caches[0].keys.shape[2], step, position)
         x, updated = x[:, None], []
         for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = block(x, functools.partial(cache.attend, bias=bias, step=step, dtype=self.dtype), Dropout())
+            x, cache = block(
+                x, functools.partial(cache.attend, bias=bias, step=step, dtype=self.dtype), Dropout()
+            )
             updated.append(cache)
         return self.final_norm(x[:, 0]), updated

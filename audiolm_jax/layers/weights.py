@@ -25,4 +25,6 @@ def weights_of(module: nnx.Module) -> Weights:
 def with_weights(template: M, weights: Mapping[str, Any]) -> M:
     """A copy of `template`, which may hold only shapes, with every array taken from `weights`."""
     graph, state = nnx.split(template)
-    return nnx.merge(graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state))
+    return nnx.merge(
+        graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
+    )

@@ -13,15 +13,29 @@ from audiolm_jax.layers.linear import project
 from audiolm_jax.models.layout import IdRange
 from audiolm_jax.runtime import ComputeType
 
+_DIRECTIONS = 94
+
 
 class CodeVectors(nnx.Variable):
-    """The tokenizer's own vector for each code. They are stored with the model and never trained."""
+    """Features of the tokenizer's vector for each code. They are stored with the model and never trained."""
 
 
-def standardised(vectors: Float[np.ndarray, "levels codes depth"]) -> Float[np.ndarray, "levels codes depth"]:
-    """Each level centred and scaled to unit variance."""
-    centred = vectors - vectors.mean(1, keepdims=True)
-    return centred / centred.std((1, 2), keepdims=True).clip(min=1e-12)
+def _unit_variance(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    x = x - x.mean(1, keepdims=True)
+    return x / x.std(axes, keepdims=True).clip(min=1e-12)
+
+
+def features(vectors: Float[np.ndarray, "levels codes depth"]) -> Float[np.ndarray, "levels codes features"]:
+    """Each level's main directions, half whitened, and squared lengths.
+
+    The lengths let a linear head put a Gaussian around the vector that it expects. Without them it could
+    only prefer the codes that lie furthest out in some direction.
+    """
+    centred = _unit_variance(vectors, (1, 2))
+    directions, sizes, _ = np.linalg.svd(centred, full_matrices=False)
+    main = _unit_variance((directions * np.sqrt(sizes[:, None]))[..., :_DIRECTIONS], (1, 2))
+    lengths = np.stack([np.square(x).sum(-1) for x in (centred, main)], axis=-1)
+    return np.concatenate([main, 2 * _unit_variance(lengths, (1,))], axis=-1, dtype=np.float32)
 
 
 class CodeTable(nnx.Module):
@@ -31,15 +45,28 @@ class CodeTable(nnx.Module):
     the corpus shows each code only a few times.
     """
 
-    def __init__(self, ids: IdRange, width: int, depth: int | None, scale: float, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        ids: IdRange,
+        width: int,
+        depth: int | None,
+        rngs: nnx.Rngs,
+        scale: float = 1.0,
+        pace: float = 1.0,
+    ) -> None:
+        """`pace` scales how far one step of Adam moves a projection."""
+        self.pace = pace
         if depth is None:
-            self.weight = sharding.parameter(rngs.normal((ids.levels, ids.size, width)) * scale, "vocab", "embed")
+            self.weight = sharding.parameter(
+                rngs.normal((ids.levels, ids.size, width)) * scale, "vocab", "embed"
+            )
         else:
-            weight = rngs.normal((ids.levels, width, depth)) * scale / math.sqrt(depth)
+            weight = rngs.normal((ids.levels, width, depth)) * scale / (pace * math.sqrt(depth))
             self.weight = sharding.parameter(weight, "embed", None)
 
     def __call__(self, vectors: CodeVectors | None, dtype: ComputeType) -> Float[Array, "levels codes width"]:
-        return self.weight[...] if vectors is None else project(vectors[...], self.weight[...], dtype)
+        weight = self.weight[...]
+        return weight if vectors is None else project(vectors[...], weight * self.pace, dtype)
 
 
 def placeholder(ids: IdRange, depth: int | None) -> CodeVectors | None:

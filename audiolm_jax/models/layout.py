@@ -60,6 +60,9 @@ class IdRange:
         check_ids(codes, self.size, f"The {self.stream} tokens")
         return codes.astype(np.int32) + np.arange(self.first_id, self.end_id, self.size, dtype=np.int32)
 
+    def codes(self, ids: Int[np.ndarray, "frames levels"]) -> Codes:
+        return (ids - self.first_id) % self.size
+
 
 def runs(tokens: Codes) -> tuple[Codes, Int[np.ndarray, "units"]]:
     """One-level tokens with repeats removed, and how many frames each lasted."""
@@ -78,7 +81,9 @@ class TokenLayout:
 
     def __post_init__(self) -> None:
         if self.frames < 2:
-            raise UserError(f"The {self.stage} stage's crops would hold fewer than two frames. Use longer ones.")
+            raise UserError(
+                f"The {self.stage} stage's crops would hold fewer than two frames. Use longer ones."
+            )
         if self.acoustic and self.acoustic.levels < (self.coarse_levels or 0) + (self.stage == "fine"):
             raise UserError(
                 f"The records have {self.acoustic.levels} levels, too few for a {self.stage} stage with "
@@ -99,7 +104,9 @@ class TokenLayout:
 
     @property
     def source(self) -> IdRange | None:
-        return None if self.stage == "semantic" else self._range(STAGES[STAGES.index(self.stage) - 1], END + 1)
+        return (
+            None if self.stage == "semantic" else self._range(STAGES[STAGES.index(self.stage) - 1], END + 1)
+        )
 
     @property
     def target(self) -> IdRange:
@@ -161,7 +168,9 @@ class TokenLayout:
             return example | {"inputs": np.zeros(0, np.int32)}
         ids = self.target.ids(target).ravel()
         source = tokens[self.source.stream][:, self.source.columns]
-        return {"targets": np.append(ids, np.int32(END)) if self.has_end else ids} | self.context(source, start, stop)
+        return {"targets": np.append(ids, np.int32(END)) if self.has_end else ids} | self.context(
+            source, start, stop
+        )
 
     def batch(self, examples: list[Example], size: int) -> Example:
         """Examples padded to one shape, and with empty examples to `size` rows."""

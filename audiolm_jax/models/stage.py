@@ -55,13 +55,13 @@ class Stage(nnx.Module):
         self.transformer = Transformer(spec.network, dtype, rngs)
         self.special_embedding = sharding.parameter(rngs.normal((END + 1, width)), "embed")
         self.target_vectors = nnx.data(code_table.placeholder(target, spec.target_depth))
-        self.target_embedding = CodeTable(target, width, spec.target_depth, 1.0, rngs)
+        self.target_embedding = CodeTable(target, width, spec.target_depth, rngs)
         self.level_embedding = sharding.parameter(rngs.normal((target.levels, width)), "embed")
-        self.heads = CodeTable(target, width, spec.target_depth, 0.1 / math.sqrt(width), rngs)
+        self.heads = CodeTable(target, width, spec.target_depth, rngs, scale=0.1 / math.sqrt(width), pace=0.3)
         self.head_bias = sharding.parameter(jnp.zeros((target.levels, target.size)), "vocab")
         if source:
             self.source_vectors = nnx.data(code_table.placeholder(source, spec.source_depth))
-            self.source_embedding = CodeTable(source, width, spec.source_depth, 1.0, rngs)
+            self.source_embedding = CodeTable(source, width, spec.source_depth, rngs)
         if "conditioning" in tokens.shapes:
             inputs = _AROUND * tokens.shapes["conditioning"][1] * width
             self.conditioning = Linear.random(rngs, inputs, width, dtype, ("embed", None))
@@ -80,7 +80,9 @@ class Stage(nnx.Module):
         parts = [self.special_embedding[...]]
         if spec.tokens.source:
             parts.append(self.source_embedding(self.source_vectors, spec.dtype))
-        parts.append(self.target_embedding(self.target_vectors, spec.dtype) + self.level_embedding[...][:, None])
+        parts.append(
+            self.target_embedding(self.target_vectors, spec.dtype) + self.level_embedding[...][:, None]
+        )
         embedding = jnp.concatenate([part.reshape(-1, spec.network.width) for part in parts])
         return Tables(embedding, self.heads(self.target_vectors, spec.dtype))
 
@@ -88,7 +90,7 @@ class Stage(nnx.Module):
         return (batch.get("inputs", batch["targets"][:, :0]) != PAD).sum(-1)
 
     def decoder_inputs(self, batch: Batch) -> Int[Array, "batch time"]:
-        """The prefix, then the targets, then padding, all moved one place right, as t5x's decoder reads them."""
+        """The prefix, the targets and padding, all moved one place right, as t5x's decoder reads them."""
         ids = batch["targets"]
         if "inputs" in batch:
             ids = jnp.concatenate([batch["inputs"], ids], axis=1)
@@ -103,7 +105,9 @@ class Stage(nnx.Module):
             return None
         embedded = tables.embedding[batch["conditioning"]]
         rows, frames = len(embedded), self.spec.tokens.frames
-        around = [embedded[:, offset : offset + frames].reshape(rows, frames, -1) for offset in range(_AROUND)]
+        around = [
+            embedded[:, offset : offset + frames].reshape(rows, frames, -1) for offset in range(_AROUND)
+        ]
         return self.conditioning(jnp.concatenate(around, axis=-1))
 
     def embed(self, tables: Tables, batch: Batch) -> Hidden:
@@ -123,7 +127,9 @@ class Stage(nnx.Module):
         self, tables: Tables, hidden: Float[Array, "... rows width"], level: Int[Array, "..."]
     ) -> Float[Array, "... rows classes"]:
         """Each row meets its own level's head alone. The end, if there is one, is the last class."""
-        logits = project(hidden, tables.heads[level], self.spec.dtype) + self.head_bias[...][level][..., None, :]
+        logits = (
+            project(hidden, tables.heads[level], self.spec.dtype) + self.head_bias[...][level][..., None, :]
+        )
         if not self.spec.tokens.has_end:
             return logits
         end = (hidden * self.end_head[...]).sum(-1, keepdims=True)

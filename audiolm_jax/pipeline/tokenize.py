@@ -20,6 +20,7 @@ from audiolm_jax.tokenizers.semantic import SemanticTokenizer
 
 log = logging.getLogger(__name__)
 
+DEFAULT_CODEC, DEFAULT_LEVELS = "kyutai/mimi", 12
 _SHARD_SECONDS, _MOST_SHARDS = 300, 2048
 _CPU_GROUP_SECONDS, _ACCELERATOR_GROUP_SECONDS = 60, 1200  # audio held at once, to be batched by length
 
@@ -34,11 +35,15 @@ class StreamEncoder:
 
     @property
     def manifest(self) -> records.StreamManifest:
-        stream = records.Stream(self.tokenizer.exact_frame_rate, self.levels, self.size, self.tokenizer.fingerprint)
+        stream = records.Stream(
+            self.tokenizer.exact_frame_rate, self.levels, self.size, self.tokenizer.fingerprint
+        )
         return records.StreamManifest(stream, self.tokenizer.name)
 
 
-def stream_encoders(semantic: SemanticTokenizer, codec: Codec, levels: int) -> dict[StreamName, StreamEncoder]:
+def stream_encoders(
+    semantic: SemanticTokenizer, codec: Codec, levels: int
+) -> dict[StreamName, StreamEncoder]:
     codec.check_levels(levels)
     return {
         "semantic": StreamEncoder(
@@ -60,7 +65,7 @@ def stream_encoders(semantic: SemanticTokenizer, codec: Codec, levels: int) -> d
 
 def _plan_shards(corpus: Corpus) -> dict[Shard, list[Recording]]:
     target = max(_SHARD_SECONDS, corpus.seconds / _MOST_SHARDS)
-    plan = {}
+    plan: dict[Shard, list[Recording]] = {}
     for split, recordings in corpus.splits.items():
         groups: list[list[Recording]] = []
         seconds = target
@@ -108,7 +113,9 @@ def tokenize_shard(
         for name, encoder in encoders.items():
             tokens[name] += encoder.encode([piece.at(encoder.tokenizer.sample_rate) for _, piece in group])
         advance(float(sum(piece.steps for _, piece in group) / grid_rate))
-    divided = {recording.source for recording, offset, _ in cuts if offset}  # no piece has the file's transcript
+    divided = {
+        recording.source for recording, offset, _ in cuts if offset
+    }  # no piece has the file's transcript
     kept = [index for index, (recording, _, _) in enumerate(cuts) if recording.source not in skipped]
     listed = [
         Segment(
@@ -124,17 +131,23 @@ def tokenize_shard(
     return SegmentList(listed, skipped), {name: [codes[i] for i in kept] for name, codes in tokens.items()}
 
 
-def _write_shard(out: Path, shard: Shard, listed: SegmentList, tokens: Mapping[StreamName, list[Codes]]) -> None:
+def _write_shard(
+    out: Path, shard: Shard, listed: SegmentList, tokens: Mapping[StreamName, list[Codes]]
+) -> None:
     path = shard.segments_path(out)
     if path.exists() and documents.read(path, SegmentList).segments != listed.segments:
-        raise UserError(f"The audio listed in {path} has changed since it was tokenized. Choose another folder.")
+        raise UserError(
+            f"The audio listed in {path} has changed since it was tokenized. Choose another folder."
+        )
     documents.write(path, listed)
     for name, codes in tokens.items():
         record_writer.write_tokens(out, name, shard, [segment.id for segment in listed.segments], codes)
 
 
 def corpus_fingerprint(corpus: Corpus) -> str:
-    return tensors.fingerprint([[(r.source, r.path.stat().st_size) for r in rs] for rs in corpus.splits.values()])
+    return tensors.fingerprint(
+        [[(r.source, r.path.stat().st_size) for r in rs] for rs in corpus.splits.values()]
+    )
 
 
 def tokenize(corpus: Corpus, out: Path, semantic: SemanticTokenizer, codec: Codec, levels: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from audiolm_jax import atomic, runtime
@@ -19,6 +20,7 @@ from audiolm_jax.layers.weights import weights_of
 from audiolm_jax.models import code_table
 from audiolm_jax.models.layout import STREAMS, IdRange, LayoutName, StageName
 from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.paths import LocalPath
 from audiolm_jax.storage import checkpoints, documents
 from audiolm_jax.storage.records import Records
 from audiolm_jax.training import trainer
@@ -46,10 +48,10 @@ class StageConfig:
 class TrainJob:
     model: StageConfig
     trainer: trainer.TrainerConfig
-    records_dir: Path
-    model_dir: Path
+    records_dir: LocalPath
+    model_dir: LocalPath
     task: StageName
-    initial_checkpoint_path: Path | None = None
+    initial_checkpoint_path: LocalPath | None = None
 
     def __post_init__(self) -> None:
         if self.task != self.model.name:
@@ -66,7 +68,7 @@ def stored_weights(checkpoint: checkpoints.Checkpoint) -> Mapping[str, Any]:
 
 def _vectors(records: Records, ids: IdRange | None) -> Any:
     vectors = records.vectors(ids.stream) if ids else None
-    return None if ids is None or vectors is None else code_table.standardised(vectors[ids.columns])
+    return None if ids is None or vectors is None else code_table.features(vectors[ids.columns])
 
 
 def _warm_start(path: Path, spec: StageSpec) -> Mapping[str, Any]:
@@ -76,7 +78,9 @@ def _warm_start(path: Path, spec: StageSpec) -> Mapping[str, Any]:
     alike = dataclasses.replace(
         spec,
         tokens=dataclasses.replace(spec.tokens, frames=stored.tokens.frames),
-        network=dataclasses.replace(spec.network, dropout_rate=stored.network.dropout_rate, remat=stored.network.remat),
+        network=dataclasses.replace(
+            spec.network, dropout_rate=stored.network.dropout_rate, remat=stored.network.remat
+        ),
         dtype=stored.dtype,
         z_loss=stored.z_loss,
         mean_duration=stored.mean_duration,
@@ -86,10 +90,9 @@ def _warm_start(path: Path, spec: StageSpec) -> Mapping[str, Any]:
     return jax.device_get(stored_weights(checkpoint))
 
 
-def train(job: TrainJob, config_text: str) -> None:
-    """`config_text` is kept in the model directory as the record of the run."""
-    runtime.enable_compilation_cache()
-    config, settings, records = job.model, job.trainer, Records(job.records_dir)
+def prepare(job: TrainJob) -> tuple[Task, StageSpec, dict[str, np.ndarray]]:
+    """The task, the model and its fixed weights. Refuses a model directory that holds another model."""
+    config, records = job.model, Records(job.records_dir)
     task = Task(records, config.name, config.layout, config.coarse_levels, config.crop_seconds)
     resumed = checkpoints.latest(job.model_dir)
     stored = stored_spec(resumed) if resumed else None
@@ -111,19 +114,28 @@ def train(job: TrainJob, config_text: str) -> None:
             f"{job.model_dir} holds a run with another model or other records "
             f"({documents.differences(stored, spec)}). Choose another directory."
         )
+    return task, spec, vectors
 
+
+def train(job: TrainJob, config_text: str) -> None:
+    """`config_text` is kept in the model directory as the record of the run."""
+    runtime.enable_compilation_cache()
+    settings, (task, spec, vectors) = job.trainer, prepare(job)
     held_out = task.tiles("validation", settings.eval_examples)
     if not held_out:
         log.warning("The records hold out no audio, which takes two files, so there is no held-out loss.")
-    start = job.initial_checkpoint_path
+    start, unigram = job.initial_checkpoint_path, statistics.unigram(task)
+    # A new model starts as the unigram model, so that a short run spends no steps on counting.
+    fresh = vectors | {"head_bias": np.log(unigram[:, :-1] * task.tokens.target.size).astype(np.float32)}
+    tokenizers = {str(name): task.records.stream_manifest(name).tokenizer for name in STREAMS[job.task]}
     problem = trainer.Problem(
         build=functools.partial(Stage, spec),
-        description=checkpoints.Description(
-            documents.to_json(spec), {name: records.stream_manifest(name).tokenizer for name in STREAMS[config.name]}
-        ),
-        given_weights=lambda: _warm_start(start, spec) if start else vectors,
+        description=checkpoints.Description(documents.to_json(spec), tokenizers),
+        given_weights=lambda: _warm_start(start, spec) if start else fresh,
         batches=functools.partial(loader.training_batches, task, settings.batch_size, settings.random_seed),
         held_out=loader.fixed_batches(task, held_out, settings.batch_size),
-        baselines={"unigram_loss": statistics.unigram_loss(task, held_out)} if held_out else {},
+        baselines={"unigram_loss": statistics.unigram_loss(task, unigram, held_out)} if held_out else {},
     )
-    trainer.train(problem, settings, job.model_dir, lambda: atomic.write_text(job.model_dir / CONFIG, config_text))
+    trainer.train(
+        problem, settings, job.model_dir, lambda: atomic.write_text(job.model_dir / CONFIG, config_text)
+    )

@@ -39,7 +39,8 @@ class Checkpoint:
         """`weights` or `optimizer`, sharded as `shapes` say and otherwise on one device."""
         default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         target = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or default) for name, x in shapes.items()
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or default)
+            for name, x in shapes.items()
         }
         with ocp.StandardCheckpointer() as checkpointer:
             return checkpointer.restore((self.path / item).absolute(), target)
@@ -67,7 +68,9 @@ class Writer:
     """Saves in the background. Leaving the `with` block waits for the last save."""
 
     def __init__(self, model_dir: Path, description: Description, keep: int) -> None:
-        options = ocp.CheckpointManagerOptions(step_prefix=_PREFIX, max_to_keep=keep, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(
+            step_prefix=_PREFIX, max_to_keep=keep, cleanup_tmp_directories=True
+        )
         self._manager = ocp.CheckpointManager(model_dir.absolute(), options=options)
         self._description = documents.to_json(description)
 

@@ -61,7 +61,9 @@ def differences(old: Document, new: Document) -> str:
     def compare(name: str, before: Any, after: Any) -> list[str]:
         if isinstance(before, dict) and isinstance(after, dict):
             keys = before | after
-            return [line for key in keys for line in compare(f"{name}.{key}", before.get(key), after.get(key))]
+            return [
+                line for key in keys for line in compare(f"{name}.{key}", before.get(key), after.get(key))
+            ]
         return [] if before == after else [f"{name[1:]} was {before!r} and is now {after!r}"]
 
     return "; ".join(compare("", to_json(old), to_json(new)))

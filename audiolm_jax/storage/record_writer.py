@@ -1,4 +1,4 @@
-"""Writes records so that TFDS opens them. Each file appears whole, so a killed job loses one shard at most."""
+"""Writes records so that TFDS opens them. Each file appears whole, so a kill costs one shard at most."""
 
 import os
 from collections.abc import Sequence
@@ -28,7 +28,9 @@ def begin(root: Path, manifest: RecordsManifest) -> None:
         documents.write(root / records.MANIFEST, manifest)
     stored = documents.read(root / records.MANIFEST, RecordsManifest)
     if stored != manifest:
-        cause = "other audio files" if stored.corpus != manifest.corpus else "tokenizers with other frame rates"
+        cause = (
+            "other audio files" if stored.corpus != manifest.corpus else "tokenizers with other frame rates"
+        )
         raise UserError(f"The records in {root} were made from {cause}. Choose another folder.")
 
 
@@ -46,7 +48,9 @@ def begin_stream(root: Path, name: StreamName, manifest: StreamManifest, vectors
     documents.write(path, manifest)
 
 
-def write_tokens(root: Path, name: StreamName, shard: Shard, ids: Sequence[str], tokens: Sequence[np.ndarray]) -> None:
+def write_tokens(
+    root: Path, name: StreamName, shard: Shard, ids: Sequence[str], tokens: Sequence[np.ndarray]
+) -> None:
     with atomic.new_file(shard.tokens_path(root, name)) as draft:
         writer = ArrayRecordWriter(str(draft), "group_size:1")
         for segment_id, codes in zip(ids, tokens, strict=True):
@@ -63,11 +67,16 @@ def write_tokens(root: Path, name: StreamName, shard: Shard, ids: Sequence[str],
 def finish(root: Path, names: Sequence[StreamName]) -> dict[str, str]:
     """Writes TFDS's metadata and the index once every shard is there. Returns the skipped files."""
     manifest = documents.read(root / records.MANIFEST, RecordsManifest)
-    index, skipped, counts = {}, {}, {}
+    index, counts = {}, {}
+    skipped: dict[str, str] = {}
     for split in records.SPLITS:
-        lists = [documents.read(s.segments_path(root), SegmentList) for s in records.shards_of(manifest, split)]
+        lists = [
+            documents.read(s.segments_path(root), SegmentList) for s in records.shards_of(manifest, split)
+        ]
         counts[split] = [len(listed.segments) for listed in lists]
-        index[f"{split}/lengths"] = np.array([s.length for listed in lists for s in listed.segments], np.int32)
+        index[f"{split}/lengths"] = np.array(
+            [s.length for listed in lists for s in listed.segments], np.int32
+        )
         index[f"{split}/shard_starts"] = np.cumsum([0, *counts[split]])
         skipped |= {source: reason for listed in lists for source, reason in listed.skipped.items()}
     for name in names:
@@ -81,7 +90,9 @@ def finish(root: Path, names: Sequence[StreamName]) -> dict[str, str]:
         ]
         tfds.folder_dataset.write_metadata(
             data_dir=os.fspath(folder),
-            features=_features(documents.read(root / name / records.STREAM_MANIFEST, StreamManifest).stream.levels),
+            features=_features(
+                documents.read(root / name / records.STREAM_MANIFEST, StreamManifest).stream.levels
+            ),
             split_infos=splits,
             check_data=False,
         )

@@ -84,7 +84,10 @@ class Shard:
         return root / "segments" / f"{self.split}-{self.index:05d}.json"
 
     def tokens_path(self, root: Path, name: StreamName) -> Path:
-        return dataset_folder(root, name) / f"{name}-{self.split}.array_record-{self.index:05d}-of-{self.count:05d}"
+        return (
+            dataset_folder(root, name)
+            / f"{name}-{self.split}.array_record-{self.index:05d}-of-{self.count:05d}"
+        )
 
 
 def dataset_folder(root: Path, name: StreamName) -> Path:
@@ -108,7 +111,9 @@ class Records:
 
     def _require(self, path: Path) -> None:
         if not path.exists():
-            raise UserError(f"The records in {self.root} are unfinished. Run the same tokenize command again.")
+            raise UserError(
+                f"The records in {self.root} are unfinished. Run the same tokenize command again."
+            )
 
     def stream_manifest(self, name: StreamName) -> StreamManifest:
         if name not in self._streams:
@@ -145,6 +150,8 @@ class Records:
         reader, lock = self._reader(name, split, shard)
         with lock:
             (record,) = reader.read([int(segment - starts[shard])])
-        frames = timegrid.convert(int(self.lengths(split)[segment]), self.manifest.grid_rate, stream.frame_rate)
+        frames = timegrid.convert(
+            int(self.lengths(split)[segment]), self.manifest.grid_rate, stream.frame_rate
+        )
         # The writer puts the tokens' bytes last in each tf.Example, so nothing needs parsing.
         return np.frombuffer(record[-2 * frames * stream.levels :], "<u2").reshape(frames, stream.levels)

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 from jaxtyping import Float
 
-
 from audiolm_jax.audio import Wave
 
 SAMPLE_RATE = 16000

@@ -52,7 +52,9 @@ def _centroids(x: Array, clusters: int, key: Array) -> Array:
     def improve(_: Array, centroids: Array) -> Array:
         owner = nearest(x, centroids)
         counts = jnp.bincount(owner, length=clusters)[:, None]
-        return jnp.where(counts > 0, jax.ops.segment_sum(x, owner, clusters) / jnp.maximum(counts, 1), centroids)
+        return jnp.where(
+            counts > 0, jax.ops.segment_sum(x, owner, clusters) / jnp.maximum(counts, 1), centroids
+        )
 
     sample_key, seed_key = jax.random.split(key)
     sample = jax.random.permutation(sample_key, len(x))[: _SEEDING_FRAMES * clusters]
@@ -68,4 +70,6 @@ def fit(features: Float[np.ndarray, "frames width"], clusters: int, seed: int) -
     mean = features.mean(0, dtype=np.float64).astype(np.float32)
     centred = features - mean
     deviation = np.sqrt(np.square(centred).mean(0, dtype=np.float64)).clip(min=1e-6).astype(np.float32)
-    return KMeans(mean, deviation, np.asarray(_centroids(centred / deviation, clusters, jax.random.key(seed))))
+    return KMeans(
+        mean, deviation, np.asarray(_centroids(centred / deviation, clusters, jax.random.key(seed)))
+    )

@@ -29,7 +29,13 @@ Past = list[Array] | None
 
 @functools.partial(jax.jit, static_argnames="levels")
 def _encode_chunk(
-    encoder: MimiEncoder, parts: Quantizers, past: Past, elapsed: Array, wave: Array, valid: Array, levels: int
+    encoder: MimiEncoder,
+    parts: Quantizers,
+    past: Past,
+    elapsed: Array,
+    wave: Array,
+    valid: Array,
+    levels: int,
 ) -> tuple[Array, Past]:
     history = History(past)
     latents = encoder(wave, valid, history, elapsed)
@@ -46,7 +52,9 @@ def _decode_chunk(
     return decoder(latents, history, elapsed), history.future
 
 
-def _in_chunks(step: Any, network: tuple[Any, ...], chunks: Iterator[tuple[Any, ...]], **static: int) -> np.ndarray:
+def _in_chunks(
+    step: Any, network: tuple[Any, ...], chunks: Iterator[tuple[Any, ...]], **static: int
+) -> np.ndarray:
     """Joins the outputs of `step` over consecutive chunks, handing each the history of the last."""
     outputs, past = [], None
     for index, chunk in enumerate(chunks):
@@ -79,7 +87,10 @@ class Mimi(Codec):
         )
         self.sample_rate = source.setting("sampling_rate")
         self.hop = math.prod(source.setting("upsampling_ratios")) * LATENT_STRIDE
-        self.levels, self.codebook_size = source.setting("num_quantizers", 32), source.setting("codebook_size")
+        self.levels, self.codebook_size = (
+            source.setting("num_quantizers", 32),
+            source.setting("codebook_size"),
+        )
         layers = TorchLayers(source, "", source.setting("norm_eps"))
         self._encoder, self._decoder = MimiEncoder(layers), MimiDecoder(layers)
         self._quantizers = (
@@ -104,7 +115,7 @@ class Mimi(Codec):
         waves = [as_wave(wave) for wave in waves]
         rows = 1 if len(waves) == 1 else _CPU_ROWS if runtime.on_cpu() else _ACCELERATOR_ROWS
         by_length = sorted(range(len(waves)), key=lambda index: len(waves[index]))
-        encoded = {}
+        encoded: dict[int, Codes] = {}
         for start in range(0, len(waves), rows):
             indices = by_length[start : start + rows]
             chunks = self._wave_chunks([waves[index] for index in indices], rows)
@@ -126,5 +137,9 @@ class Mimi(Codec):
         self.check_levels(codes.shape[1])
         check_ids(codes, self.codebook_size, "Codes")
         starts = range(0, max(1, len(codes)), _CHUNK)
-        chunks = ((_padded(codes[start : start + _CHUNK], _CHUNK).astype(np.int32)[None],) for start in starts)
-        return _in_chunks(_decode_chunk, (self._decoder, self._quantizers), chunks)[0, : len(codes) * self.hop]
+        chunks = (
+            (_padded(codes[start : start + _CHUNK], _CHUNK).astype(np.int32)[None],) for start in starts
+        )
+        return _in_chunks(_decode_chunk, (self._decoder, self._quantizers), chunks)[
+            0, : len(codes) * self.hop
+        ]

@@ -65,7 +65,11 @@ class MimiEncoder(nnx.Module):
         self.downsample = _conv(layers, "downsample", LATENT_STRIDE, bias=False)
 
     def __call__(
-        self, wave: Float[Array, "batch samples"], valid: Int[Array, "batch"], history: History, elapsed: Array
+        self,
+        wave: Float[Array, "batch samples"],
+        valid: Int[Array, "batch"],
+        history: History,
+        elapsed: Array,
     ) -> Signal:
         """`valid` counts each row's real samples in this chunk, and `elapsed` the frames before it.
 

@@ -20,7 +20,7 @@ Loader = TypeVar("Loader")
 def _find(name: str | Path, loaders: Mapping[str, Loader], kind: str) -> tuple[Loader, Pretrained]:
     runtime.enable_compilation_cache()
     source = Pretrained(name)
-    model_type = source.config.get("model_type")
+    model_type = source.config.get("model_type", "nameless")
     if model_type not in loaders:
         raise UserError(f"{name} is a {model_type} model, which is no known {kind} ({', '.join(loaders)}).")
     return loaders[model_type], source

@@ -12,7 +12,9 @@ from audiolm_jax.storage.pretrained import Pretrained
 
 
 class TorchLayers:
-    def __init__(self, source: Pretrained, prefix: str, epsilon: float, dtype: ComputeType = "float32") -> None:
+    def __init__(
+        self, source: Pretrained, prefix: str, epsilon: float, dtype: ComputeType = "float32"
+    ) -> None:
         self.source, self.prefix, self.epsilon, self.dtype = source, prefix, epsilon, dtype
 
     def under(self, name: str) -> "TorchLayers":

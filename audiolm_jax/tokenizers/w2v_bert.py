@@ -113,9 +113,12 @@ class W2vBert(Encoder):
 
     def features_batch(self, waves: Sequence[Wave]) -> list[Features]:
         inputs = [filterbank.stacked_filterbanks(self._checked(wave)) for wave in waves]
-        outputs = {}
+        outputs: dict[int, Features] = {}
         for rows, frames, indices in _batches([len(clip) for clip in inputs]):
-            batch, valid = np.zeros((rows, frames, filterbank.WIDTH), np.float32), np.zeros((rows, frames), bool)
+            batch, valid = (
+                np.zeros((rows, frames, filterbank.WIDTH), np.float32),
+                np.zeros((rows, frames), bool),
+            )
             for row, index in enumerate(indices):
                 batch[row, : len(inputs[index])], valid[row, : len(inputs[index])] = inputs[index], True
             x = _embed(self._norm, self._projection, batch)
@@ -130,6 +133,6 @@ class W2vBert(Encoder):
         if not self.hop <= len(wave) <= self.window_seconds * self.sample_rate:
             raise UserError(
                 f"The encoder takes {1 / self.frame_rate:g} to {self.window_seconds} s of audio at "
-                f"{self.sample_rate} Hz, not {len(wave) / self.sample_rate:g} s. Cut longer audio into windows."
+                f"{self.sample_rate} Hz, not {len(wave) / self.sample_rate:g} s. Cut longer audio up."
             )
         return wave

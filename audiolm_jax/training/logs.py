@@ -48,10 +48,14 @@ class MetricsLog:
 
 
 def parameter_count(variables: Mapping[str, nnx.Variable[Any]]) -> int:
-    return sum(math.prod(variable.shape) for variable in variables.values() if isinstance(variable, nnx.Param))
+    return sum(
+        math.prod(variable.shape) for variable in variables.values() if isinstance(variable, nnx.Param)
+    )
 
 
-def write_model_info(model_dir: Path, variables: Mapping[str, nnx.Variable[Any]], shapes: Mapping[str, Any]) -> None:
+def write_model_info(
+    model_dir: Path, variables: Mapping[str, nnx.Variable[Any]], shapes: Mapping[str, Any]
+) -> None:
     rows = [
         f"{name:45} {'trained' if isinstance(variables[name], nnx.Param) else 'fixed':8} "
         f"{math.prod(x.shape):>12,}  {list(x.shape)!s:22} {x.sharding.spec}\n"

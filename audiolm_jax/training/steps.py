@@ -42,7 +42,9 @@ def _summed(function: Callable[[Batch, Array], Any], batch: Batch, parts: int) -
 
 
 class Steps:
-    def __init__(self, build: Build, optimizer: optax.GradientTransformation, mesh: Mesh, microbatches: int) -> None:
+    def __init__(
+        self, build: Build, optimizer: optax.GradientTransformation, mesh: Mesh, microbatches: int
+    ) -> None:
         self._build, self._optimizer, self._microbatches = build, optimizer, microbatches
         self._template = jax.eval_shape(lambda: build(nnx.Rngs(0)))
         self.variables = variables(self._template)
@@ -52,8 +54,9 @@ class Steps:
         def place(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             """A weight, and each moment of its shape, goes where the weight's logical axes say."""
             variable = self.variables.get(getattr(path[-1], "key", ""))
-            follows = variable is not None and variable.shape == x.shape
-            return x.update(sharding=sharding.of_variable(mesh, variable) if follows else replicated)
+            if variable is None or variable.shape != x.shape:
+                return x.update(sharding=replicated)
+            return x.update(sharding=sharding.of_variable(mesh, variable))
 
         self.shapes = jax.tree.map_with_path(place, jax.eval_shape(self._initial, jax.random.key(0), {}))
         state = jax.tree.map(lambda x: x.sharding, self.shapes)
@@ -71,7 +74,9 @@ class Steps:
         weights = weights_of(self._build(nnx.Rngs(key))) | given
         return TrainState(weights, self._optimizer.init({name: weights[name] for name in self._trained}))
 
-    def _train(self, state: TrainState, batch: Batch, key: PRNGKeyArray, step: Array) -> tuple[TrainState, Metrics]:
+    def _train(
+        self, state: TrainState, batch: Batch, key: PRNGKeyArray, step: Array
+    ) -> tuple[TrainState, Metrics]:
         trained = {name: state.weights[name] for name in self._trained}
 
         def objective(trained: Weights, part: Batch, index: Array) -> tuple[Array, Metrics]:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from audiolm_jax import sharding
 from audiolm_jax.errors import UserError
+from audiolm_jax.models.losses import Metrics
 from audiolm_jax.storage import checkpoints
 from audiolm_jax.training import logs
 from audiolm_jax.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 class TrainerConfig:
     train_steps: PositiveInt  # absolute: a resumed run stops here too
     batch_size: PositiveInt  # over all devices
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     num_microbatches: PositiveInt = 1
     num_partitions: PositiveInt = 1
     random_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -92,9 +93,12 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Path, on_start: Ca
     with (
         checkpoints.Writer(model_dir, problem.description, config.keep_checkpoints) as writer,
         contextlib.closing(logs.MetricsLog(model_dir, first)) as metrics_log,
-        tqdm(desc=model_dir.name, initial=first, total=config.train_steps, unit="step", disable=None) as progress,
+        tqdm(
+            desc=model_dir.name, initial=first, total=config.train_steps, unit="step", disable=None
+        ) as progress,
     ):
-        unlogged, since = [], time.perf_counter()
+        unlogged: list[Metrics] = []
+        since = time.perf_counter()
         for step, batch in enumerate(problem.batches(range(first, config.train_steps)), start=first + 1):
             state, metrics = steps.train(state, batch, dropout_key, step)
             jax.block_until_ready(unlogged[-1:])  # stay one step ahead of the device, and no more
@@ -107,7 +111,9 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Path, on_start: Ca
                 continue
             values = logs.means(unlogged)
             if not all(map(math.isfinite, values.values())):
-                raise UserError(f"The loss in {model_dir} was not finite by step {step}. Lower the learning rate.")
+                raise UserError(
+                    f"The loss in {model_dir} was not finite by step {step}. Lower the learning rate."
+                )
             values["learning_rate"] = float(rate(step - 1))
             values["steps_per_second"] = len(unlogged) / (time.perf_counter() - since)
             progress.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+DEMO_DIR ?= runs/demo
+
+.PHONY: setup test demo lock
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("This needs Python 3.11 or 3.12. Try make PYTHON=python3.12.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[demo,eval,dev]'
+	touch $@
+
+test: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+demo: setup
+	$(BIN)/audiolm run --out $(DEMO_DIR)
+
+lock:  # needs uv
+	echo '# Constraints for pip, made by `make lock`.' > requirements.lock
+	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --no-header \
+		--extra demo --extra eval --extra dev >> requirements.lock

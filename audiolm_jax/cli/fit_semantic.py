@@ -1,0 +1,27 @@
+"""Fit the semantic tokenizer: k-means over an encoder's features."""
+
+import argparse
+
+from audiolm_jax.errors import validated
+from audiolm_jax.paths import local_path
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--audio", type=local_path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=local_path, required=True, metavar="SEMANTIC")
+    parser.add_argument("--encoder", help="a hub name or a folder; default: facebook/w2v-bert-2.0")
+    parser.add_argument("--layer", type=int, help="default: 15")
+    parser.add_argument("--pool", type=int, help="encoder frames averaged into one token; default: 2")
+    parser.add_argument("--clusters", type=int, help="default: 1024")
+    parser.add_argument("--max-frames", type=int, help="the most that are sampled; default: 100000")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: this machine's fastest")
+    parser.add_argument("--seed", type=int, help="default: 0")
+
+
+def execute(flags: argparse.Namespace) -> None:
+    from audiolm_jax.data.corpus import scan
+    from audiolm_jax.pipeline.fit_semantic import SemanticConfig, fit_semantic
+
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    config = validated("setting", SemanticConfig, given)
+    fit_semantic(scan(flags.audio), flags.out, config)

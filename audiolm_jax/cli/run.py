@@ -1,0 +1,48 @@
+"""Fit, tokenize, train the three stages, export and write samples. A rerun goes on where it stopped."""
+
+import argparse
+from pathlib import Path
+
+from audiolm_jax.cli import gin_flags
+from audiolm_jax.errors import UserError
+from audiolm_jax.paths import local_path, shipped
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=local_path, required=True, metavar="DIR")
+    parser.add_argument("--audio", type=local_path, metavar="DIR", help="default: the built-in corpus")
+    parser.add_argument(
+        "--recipe", metavar="NAME", help="a name or a gin file; default: tiny with --audio, else demo"
+    )
+    gin_flags.add_flags(parser)
+
+
+def _recipe(name: str) -> str | Path:
+    recipes = {path.stem: path for path in sorted((shipped("gin") / "recipes").glob("*.gin"))}
+    if name not in recipes and not name.endswith(".gin"):
+        raise UserError(
+            f"There is no recipe {name}. Choose one of {', '.join(recipes)}, or give a .gin file."
+        )
+    return recipes.get(name, name)
+
+
+def execute(flags: argparse.Namespace) -> None:
+    from audiolm_jax.cli.gin_build import Needs, for_stage, require_effect
+    from audiolm_jax.cli.gin_statements import Binding, Reader
+    from audiolm_jax.models.layout import STAGES
+    from audiolm_jax.pipeline import run
+
+    reader, needs = Reader(flags), []
+    chosen = reader.file(_recipe(flags.recipe or ("tiny" if flags.audio else "demo"))) + reader.given()
+    every = reader.file(shipped("gin") / "runs/all.gin") + chosen
+    for stage in STAGES:
+        folders = {"RECORDS_DIR": flags.out / run.RECORDS, "MODEL_DIR": flags.out / run.MODELS / stage}
+        if taken := [b.name for b in chosen if b.selector in folders or b.parameter.upper() in folders]:
+            raise UserError(f"run keeps everything under --out, so it takes no {taken[0]}.")
+        places = [Binding("", name, "", str(path.absolute()), "--out") for name, path in folders.items()]
+        model = reader.file(shipped("gin") / f"models/{stage}.gin")
+        needs.append(Needs.of("TrainJob", model + for_stage(every, stage) + places))
+    needs.append(Needs.of("RunConfig", every))
+    require_effect(every, needs, STAGES)
+    *jobs, (config, _) = (need.build(reader.imports) for need in needs)
+    run.run(flags.out, flags.audio, config, dict(zip(STAGES, jobs, strict=True)))

@@ -1,0 +1,154 @@
+"""Decodes one window of a stage: a prefill, then one compiled loop over a fixed cache."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from audiolm_jax import runtime
+from audiolm_jax.generation import sampling
+from audiolm_jax.layers.cache import Cache
+from audiolm_jax.layers.linear import round_weights
+from audiolm_jax.layers.transformer import CachedTransformer
+from audiolm_jax.models.layout import END, PAD, Example
+from audiolm_jax.models.stage import Batch, Stage, Tables
+from audiolm_jax.tokenizers.interfaces import Codes
+
+_CPU_ROWS, _ACCELERATOR_ROWS = 16, 64  # at most, in one batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    known: Example  # the conditioning, and as `targets` the whole frames that the window goes on from
+    frames: int  # to add, at most
+    earliest_end: int | None = None  # frames to add before the stage may end. None never lets it
+
+
+class Decoded(NamedTuple):
+    codes: Codes  # the new ones. For the semantic stage they are units
+    durations: Float[np.ndarray, "frames"]  # in frames: 1, but for units
+    log_probs: Float[np.ndarray, "frames levels"]  # by the model, before temperature and truncation
+
+
+class _Rows(NamedTuple):
+    frames: Int[Array | np.ndarray, "batch"]
+    earliest_end: Int[Array | np.ndarray, "batch"]
+    key_data: Int[Array | np.ndarray, "batch 2"]
+
+
+class _State(NamedTuple):
+    step: Int[Array, ""]
+    caches: list[Cache]
+    last: Int[Array, "batch"]  # ids
+    elapsed: Float[Array, "batch"]  # frames
+    active: Bool[Array, "batch"]
+    outputs: tuple[Array, Array, Array]  # ids, durations and log-probabilities, each [batch, time]
+
+
+class _Network(nnx.Module):
+    """A stage laid out for decoding."""
+
+    def __init__(self, stage: Stage) -> None:
+        embedding, heads = stage.tables()
+        self.tables = nnx.data(Tables(embedding, heads.astype(stage.spec.dtype)))
+        self.transformer = CachedTransformer(stage.transformer)
+        self.stage = nnx.clone(stage)
+        del self.stage.transformer
+        round_weights(self)
+
+    def _durations(self, hidden: Array, ids: Array, keys: PRNGKeyArray, settings: sampling.Settings) -> Array:
+        spec = self.stage.spec
+        if not spec.tokens.has_durations:
+            return jnp.full(len(ids), spec.mean_duration)
+        # Any temperature below 1 would favour the commonest duration, the shortest, and so rush the speech.
+        unbiased = sampling.Settings(jnp.where(settings.temperature > 0, 1.0, 0.0), 0, 1.0)
+        return 1.0 + sampling.sample(self.stage.duration_logits(self.tables, hidden, ids), keys, unbiased)
+
+    def _allowed(self, logits: Array, state: _State, rows: _Rows) -> Array:
+        tokens, classes = self.stage.spec.tokens, jnp.arange(logits.shape[-1])
+        if tokens.stage == "semantic":  # a unit never follows itself
+            return jnp.where(classes == state.last[:, None] - tokens.target.first_id, -jnp.inf, logits)
+        too_early = (state.elapsed < rows.earliest_end)[:, None]
+        return jnp.where((classes == tokens.target.size) & too_early, -jnp.inf, logits)
+
+    def __call__(self, batch: Batch, rows: _Rows, settings: sampling.Settings) -> tuple[Array, Array, Array]:
+        stage, tables, target = self.stage, self.tables, self.stage.spec.tokens.target
+        known = (batch["targets"] != PAD).sum(-1)
+        position, every = stage.prefix_lengths(batch) + known, jnp.arange(len(known))
+        conditioning, keys = stage.frame_conditioning(tables, batch), jax.random.wrap_key_data(rows.key_data)
+
+        def advance(state: _State) -> _State:
+            step, level = state.step, state.step % target.levels  # all rows begin a frame together
+            x = tables.embedding[state.last]
+            if conditioning is not None:
+                x += conditioning[every, (known + step) // target.levels]
+            hidden, caches = self.transformer.step(x, state.caches, step, position + step)
+            logits = stage.logits(tables, hidden, level)
+            code_keys, duration_keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, step)))(
+                keys
+            ).T
+            code = sampling.sample(self._allowed(logits, state, rows), code_keys, settings)
+            ids = jnp.where(code == target.size, END, target.first_id + level * target.size + code)
+            durations = self._durations(hidden, ids, duration_keys, settings)
+            kept = state.active & (ids != END)
+            new = (jnp.where(kept, ids, PAD), durations, jax.nn.log_softmax(logits)[every, code])
+            outputs = jax.tree.map(lambda old, column: old.at[:, step].set(column), state.outputs, new)
+            elapsed = state.elapsed + jnp.where(level == target.levels - 1, durations, 0)
+            return _State(step + 1, caches, ids, elapsed, kept & (elapsed < rows.frames), outputs)
+
+        zeros = jnp.zeros(batch["targets"].shape)
+        first = _State(
+            step=jnp.array(0),
+            caches=self.transformer.prefill(stage.embed(tables, batch), position),
+            last=stage.decoder_inputs(batch)[every, position],
+            elapsed=zeros[:, 0],
+            active=rows.frames > 0,
+            outputs=(zeros.astype(int), zeros, zeros),
+        )
+        return lax.while_loop(lambda state: state.active.any(), advance, first).outputs
+
+
+_prepare = jax.jit(_Network)
+decode_batch = jax.jit(_Network.__call__)
+
+
+class Decoder:
+    """Compiles once for each power of two that a batch is padded to, whatever the windows hold."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.tokens = stage.spec.tokens
+        self._network = _prepare(stage)
+
+    def __call__(
+        self, windows: Sequence[Window], key_data: Int[np.ndarray, "windows 2"], settings: sampling.Settings
+    ) -> list[Decoded]:
+        most = _CPU_ROWS if runtime.on_cpu() else _ACCELERATOR_ROWS
+        parts = (slice(start, start + most) for start in range(0, len(windows), most))
+        return [row for part in parts for row in self._batch(windows[part], key_data[part], settings)]
+
+    def _batch(
+        self, windows: Sequence[Window], key_data: np.ndarray, settings: sampling.Settings
+    ) -> list[Decoded]:
+        size, target = 1 << (len(windows) - 1).bit_length(), self.tokens.target
+        limits = np.zeros((2, size), np.int32)
+        for row, window in enumerate(windows):
+            limits[:, row] = (
+                window.frames,
+                window.frames if window.earliest_end is None else window.earliest_end,
+            )
+        rows = _Rows(limits[0], limits[1], np.pad(key_data, ((0, size - len(windows)), (0, 0))))
+        batch = self.tokens.batch([window.known for window in windows], size)
+        outputs = jax.device_get(decode_batch(self._network, batch, rows, settings))
+        decoded = []
+        for row in range(len(windows)):
+            ids, durations, log_probs = (
+                x[row, outputs[0][row] != PAD].reshape(-1, target.levels) for x in outputs
+            )
+            decoded.append(Decoded(target.codes(ids), durations[:, 0], log_probs))
+        return decoded

@@ -1,0 +1,55 @@
+"""The page in a bundle that says what it holds, and under which licences."""
+
+import re
+
+from audiolm_jax.generation.parts import Parts
+from audiolm_jax.layers.weights import variables
+from audiolm_jax.models.layout import STAGES, StageName
+from audiolm_jax.models.stage import Stage
+from audiolm_jax.training.logs import parameter_count
+
+_LICENCES = {"facebook/w2v-bert-2.0": "MIT, by Meta", "kyutai/mimi": "CC BY 4.0, by Kyutai"}
+
+_CARD = """\
+# AudioLM bundle
+
+Made with audiolm-jax. To hear it: `audiolm generate THIS_FOLDER --seconds 7 --out sample.wav`.
+
+| Stage | Layout | Parameters | Steps | Window | Temperature |
+|---|---|---|---|---|---|
+{stages}
+
+## Licences
+
+| Folder | Weights from | Licence |
+|---|---|---|
+| `semantic_tokenizer/encoder` | {encoder} Only the layers in use are kept. |
+| `codec` | {codec} |
+
+The three stages and the centroids were trained on audio whose own terms may apply to them.
+
+## Use
+
+A continuation can imitate the voice of its prompt. Use only voices that you have the right to use, and do not
+pass generated speech off as a recording.
+"""
+
+
+def _tokenizer_cells(name: str) -> str:
+    plain = re.sub(r"[^\w./ -]", "_", name)  # a folder's name must not turn into markup
+    return f"`{plain}` | {_LICENCES.get(name, 'That of its source')}."
+
+
+def _stage_row(parts: Parts, name: StageName) -> str:
+    spec, stored = parts.specs[name], parts.manifest.stages[name]
+    parameters = parameter_count(variables(Stage.shapes_only(spec)))
+    seconds = float(spec.tokens.frames / spec.tokens.frame_rate)
+    return (
+        f"| {name} | {spec.tokens.layout} | {parameters:,} | {stored.step:,} | {seconds:g} s "
+        f"| {stored.sampling.temperature:g} |"
+    )
+
+
+def model_card(parts: Parts, encoder: str, codec: str) -> str:
+    stages = "\n".join(_stage_row(parts, name) for name in STAGES)
+    return _CARD.format(stages=stages, encoder=_tokenizer_cells(encoder), codec=_tokenizer_cells(codec))

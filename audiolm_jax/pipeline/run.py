@@ -1,0 +1,173 @@
+"""Every step from audio to samples. A rerun goes on where the last one stopped."""
+
+import dataclasses
+import functools
+import gc
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, NamedTuple
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from audiolm_jax import atomic
+from audiolm_jax.data import spoken_grammar
+from audiolm_jax.data.corpus import Corpus, scan
+from audiolm_jax.errors import UserError
+from audiolm_jax.generation.parts import Parts
+from audiolm_jax.models.layout import StageName
+from audiolm_jax.pipeline import costs, samples
+from audiolm_jax.pipeline.export import export
+from audiolm_jax.pipeline.fit_semantic import SemanticConfig, fit_semantic
+from audiolm_jax.pipeline.tokenize import DEFAULT_CODEC, DEFAULT_LEVELS, corpus_fingerprint, tokenize
+from audiolm_jax.pipeline.train import TrainJob, prepare, train
+from audiolm_jax.storage import bundles, checkpoints, documents, records
+from audiolm_jax.tokenizers.registry import load_codec
+from audiolm_jax.tokenizers.semantic import load_semantic
+
+log = logging.getLogger(__name__)
+
+RECORDS, MODELS = "records", "models"
+_MANIFEST = "run.json"
+
+Jobs = Mapping[StageName, tuple[TrainJob, str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    semantic: SemanticConfig
+    codec: str = DEFAULT_CODEC
+    levels: PositiveInt = DEFAULT_LEVELS
+    corpus_clips: Annotated[int, Field(ge=3, le=spoken_grammar.MOST_CLIPS)] = 182  # of the built-in corpus
+    top_k: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (0, 0, 0)  # each stage's, in the bundle
+    sample_seconds: Annotated[float, Field(ge=1, le=600)] = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Manifest:
+    """What the tokens depend on. The stages check their own settings."""
+
+    FORMAT: ClassVar[str] = "run"
+    VERSION: ClassVar[int] = 1
+
+    audio: str
+    semantic: SemanticConfig
+    codec: str
+    levels: int
+
+
+class _Step(NamedTuple):
+    name: str
+    cost: costs.Cost
+    action: Callable[[], None]
+
+
+class _Run:
+    """Each step looks at the disk to see whether it is done."""
+
+    def __init__(self, out: Path, audio: Path | None, config: RunConfig, jobs: Jobs) -> None:
+        self._config, self._jobs = config, jobs
+        self._given = scan(audio, leave_out=out) if audio else None
+        self._spoken, self._semantic, self._records = (
+            out / "corpus",
+            out / "semantic_tokenizer",
+            out / RECORDS,
+        )
+        self._bundle, self._samples = out / "bundle", out / "samples"
+        source = corpus_fingerprint(self._given) if self._given else f"{config.corpus_clips} built-in clips"
+        self.manifest = _Manifest(source, config.semantic, config.codec, config.levels)
+
+    def _corpus(self) -> Corpus:
+        return self._given or scan(self._spoken)
+
+    def _speak(self) -> None:
+        spoken_grammar.speak(self._spoken, self._config.corpus_clips)
+
+    def _fit(self) -> None:
+        fit_semantic(self._corpus(), self._semantic, self._config.semantic)
+
+    def _tokenize(self) -> None:
+        semantic, codec = load_semantic(self._semantic), load_codec(self._config.codec)
+        tokenize(self._corpus(), self._records, semantic, codec, self._config.levels)
+
+    def _export(self) -> None:
+        for name in samples.NAMES:
+            (self._samples / name).unlink(missing_ok=True)
+        if (self._bundle / bundles.MANIFEST).exists():  # this run's own, and outdated
+            shutil.rmtree(self._bundle)
+        model_dirs = [job.model_dir for job, _ in self._jobs.values()]
+        export(model_dirs, self._bundle, self._semantic, self._config.codec, self._config.top_k)
+
+    def _write_samples(self) -> None:
+        written = records.Records(self._records)
+        longest = max(written.segments("validation") or written.segments("train"), key=lambda s: s.length)
+        paths = {r.source: r.path for split in self._corpus().splits.values() for r in split}
+        samples.write_samples(self._bundle, paths[longest.source], self._samples, self._config.sample_seconds)
+
+    def steps(self) -> Iterator[_Step]:
+        config, codec = self._config, load_codec(self._config.codec)
+        codec.check_levels(config.levels)
+        if any(job.model.coarse_levels >= config.levels for job, _ in self._jobs.values()):
+            raise UserError(
+                f"COARSE_LEVELS leaves the fine stage none of the {config.levels} levels. Lower it."
+            )
+        seconds = (
+            self._given.seconds if self._given else config.corpus_clips * spoken_grammar.SECONDS_PER_CLIP
+        )
+        estimate = costs.Estimator(seconds, config.semantic, codec, config.levels)
+        if not self._given and not spoken_grammar.is_spoken(self._spoken):
+            spoken_grammar.require_piper()
+            yield _Step("speak", estimate.speak(), self._speak)
+        if not self._semantic.exists():
+            yield _Step("fit-semantic", estimate.fit(), self._fit)
+        if not (self._records / records.INDEX).exists():
+            yield _Step("tokenize", estimate.tokenize(), self._tokenize)
+        jobs, final_steps = [job for job, _ in self._jobs.values()], {}
+        for name, (job, config_text) in self._jobs.items():
+            latest = checkpoints.latest(job.model_dir)
+            done = latest.step if latest else 0
+            final_steps[name] = max(done, job.trainer.train_steps)
+            if latest:
+                prepare(job)  # refuses another model now, and even if there is nothing left to train
+            if done < final_steps[name]:
+                cost = estimate.train(job, final_steps[name] - done)
+                yield _Step(f"train {name}", cost, functools.partial(train, job, config_text))
+        bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
+        wanted = list(zip(final_steps.values(), config.top_k, strict=True))
+        outdated = [(stage.step, stage.sampling.top_k) for stage in bundled.values()] != wanted
+        if outdated:
+            yield _Step("export", estimate.export(jobs), self._export)
+        if outdated or not all((self._samples / name).exists() for name in samples.NAMES):
+            yield _Step(
+                "samples",
+                estimate.samples(jobs, len(samples.NAMES) * config.sample_seconds),
+                self._write_samples,
+            )
+
+
+def run(out: Path, audio: Path | None, config: RunConfig, jobs: Jobs) -> None:
+    """With no `audio`, on the built-in corpus. Each job comes with the text of its config."""
+    work, path = _Run(out, audio, config, jobs), out / _MANIFEST
+    if not path.exists():
+        atomic.require_vacant(out)
+    elif (stored := documents.read(path, _Manifest)) != work.manifest:
+        raise UserError(
+            f"{out} holds a run on other audio or with other tokenizers "
+            f"({documents.differences(stored, work.manifest)}). Choose another folder."
+        )
+    steps = list(work.steps())
+    if steps:
+        log.info("%s", costs.table({step.name: step.cost for step in steps}))
+    documents.write(path, work.manifest)
+    try:
+        for step in steps:
+            started = time.perf_counter()
+            step.action()
+            gc.collect()  # the next step's models should reuse this one's memory
+            log.info("Finished %s in %.0f s.", step.name, time.perf_counter() - started)
+    finally:
+        if list(out.iterdir()) == [path]:  # nothing was made, so the next try may have other settings
+            path.unlink()
+    log.info("Done. Listen to %s, or try: audiolm generate %s --out new.wav", out / "samples", out / "bundle")

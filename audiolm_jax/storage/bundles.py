@@ -1,0 +1,54 @@
+"""A bundle: one folder that generates with nothing else. It holds only JSON, safetensors and a model card."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from audiolm_jax.errors import UserError
+from audiolm_jax.storage import tensors
+
+MANIFEST, CARD = "bundle.json", "README.md"
+SEMANTIC_TOKENIZER, CODEC = "semantic_tokenizer", "codec"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)]  # 0 takes the likeliest token
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0  # 0 keeps all
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class BundledStage:
+    model: dict[str, Any]  # a document in a format of its own
+    step: int
+    fingerprint: str  # of the weights
+    sampling: Sampling
+
+
+@dataclasses.dataclass(frozen=True)
+class BundleManifest:
+    FORMAT: ClassVar[str] = "bundle"
+    VERSION: ClassVar[int] = 1
+
+    stages: dict[str, BundledStage]
+
+
+def write_weights(root: Path, name: str, weights: Mapping[str, np.ndarray]) -> str:
+    """Returns their fingerprint."""
+    tensors.write(root / f"{name}.safetensors", weights)
+    return tensors.fingerprint(weights)
+
+
+def read_weights(root: Path, name: str, fingerprint: str) -> dict[str, np.ndarray]:
+    path = root / f"{name}.safetensors"
+    weights = tensors.read(path)
+    if tensors.fingerprint(weights) != fingerprint:
+        raise UserError(
+            f"{path} does not hold the weights that were exported there. Export the bundle again."
+        )
+    return weights

@@ -1,0 +1,1 @@
+"""Speed beside the fastest peers, and what the demo's model can say."""

@@ -1,0 +1,136 @@
+"""Small things for tests to work on: audio, random tokenizers, stages and commands."""
+
+import subprocess
+import sys
+from fractions import Fraction
+
+import jax
+import numpy as np
+from flax import nnx
+
+from audiolm_jax.audio import write_audio
+from audiolm_jax.layers.transformer import TransformerConfig
+from audiolm_jax.layers.weights import weights_of, with_weights
+from audiolm_jax.models.layout import STAGES, STREAMS, TokenLayout
+from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.storage.records import Stream
+
+VARIANTS = [(stage, layout) for stage in STAGES for layout in ("paper", "aligned")]
+
+SMALLEST = [
+    "--gin.TransformerConfig.layers=2",
+    "--gin.TransformerConfig.width=32",
+    "--gin.TransformerConfig.heads=2",
+    "--gin.TransformerConfig.mlp_width=64",
+    "--gin.StageConfig.dtype=float32",
+    "--gin.BATCH_SIZE=4",
+]
+
+
+def melody(seconds, rate, seed=0):
+    """A tone whose pitch and loudness jump every 0.1 s, over faint noise."""
+    rng, samples = np.random.default_rng(seed), round(seconds * rate)
+    pitch, gain = (
+        rng.uniform(*span, samples * 10 // rate + 1).repeat(rate // 10) for span in ((100, 3000), (0.05, 0.6))
+    )
+    wave = (gain * np.sin(2 * np.pi * pitch.cumsum() / rate))[:samples]
+    return (wave + rng.normal(0, 0.01, samples)).astype(np.float32)
+
+
+def write_corpus(folder, seconds):
+    for index, length in enumerate(seconds):
+        write_audio(folder / f"clip{index}.wav", melody(length, 16000, seed=index), 16000)
+    return folder
+
+
+def _save_randomised(model, folder, seed):
+    """transformers starts many weights at zero or one, where a mistake in a port would not show."""
+    import torch
+
+    torch.manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("cluster_usage"):
+            tensor.uniform_(0.5, 2)
+        elif name.endswith("embed_sum"):
+            tensor.normal_(0, 0.3)
+        elif tensor.ndim > 1:
+            tensor.normal_(0, 1.3 / tensor[0].numel() ** 0.5)
+        elif not name.endswith("initialized"):
+            tensor.normal_(name.endswith("weight"), 0.01 if name.endswith("conv.bias") else 0.1)
+    model.save_pretrained(folder)
+    return folder
+
+
+def small_mimi(folder, seed):
+    import transformers
+
+    config = transformers.MimiConfig(
+        hidden_size=32,
+        num_filters=4,
+        codebook_size=32,
+        codebook_dim=8,
+        vector_quantization_hidden_dimension=8,
+        num_quantizers=8,
+        upsample_groups=32,
+        num_hidden_layers=2,
+        intermediate_size=48,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=16,
+        sliding_window=50,
+    )
+    return _save_randomised(transformers.MimiModel(config), folder, seed)
+
+
+def small_encoder(folder, seed):
+    import transformers
+
+    config = transformers.Wav2Vec2BertConfig(
+        hidden_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        intermediate_size=48,
+        output_hidden_size=32,
+    )
+    return _save_randomised(transformers.Wav2Vec2BertModel(config), folder, seed)
+
+
+def token_layout(stage, layout, frames=12, codec_rate=Fraction(25, 2), size=8):
+    streams = {
+        "semantic": Stream(Fraction(25), 1, size, "s"),
+        "acoustic": Stream(Fraction(codec_rate), 5, size, "a"),
+    }
+    used = {name: stream if name in STREAMS[stage] else None for name, stream in streams.items()}
+    return TokenLayout(stage, layout, **used, coarse_levels=None if stage == "semantic" else 2, frames=frames)
+
+
+def stage_spec(tokens, dtype="float32", width=32, **network):
+    mean_duration = 1.7 if tokens.stage == "semantic" else 1.0
+    return StageSpec(
+        tokens, TransformerConfig(2, width, 4, 2 * width, **network), dtype, mean_duration=mean_duration
+    )
+
+
+def random_stage(spec, seed=0):
+    """With every weight disturbed, so that none is zero and the logits are far from flat."""
+    stage, rng = jax.jit(lambda: Stage(spec, nnx.Rngs(seed)))(), np.random.default_rng(seed)
+    disturbed = {name: np.asarray(x) + rng.normal(0, 0.1, x.shape) for name, x in weights_of(stage).items()}
+    return with_weights(stage, jax.device_put({name: x.astype(np.float32) for name, x in disturbed.items()}))
+
+
+def random_tokens(tokens, frames, rng):
+    """A segment that lasts `frames` of the target's stream."""
+    streams = {name: tokens.stream(name) for name in STREAMS[tokens.stage]}
+    lengths = {name: -(-frames * stream.frame_rate // tokens.frame_rate) for name, stream in streams.items()}
+    return {name: rng.integers(s.size, size=(lengths[name], s.levels)) for name, s in streams.items()}
+
+
+def train_command(stage, records, model_dir, steps, *more):
+    files = [f"--gin_file={name}.gin" for name in (f"models/{stage}", "sizes/tiny", "runs/pretrain")]
+    places = [f"--gin.RECORDS_DIR={records}", f"--gin.MODEL_DIR={model_dir}", f"--gin.TRAIN_STEPS={steps}"]
+    return ["train", *files, *places, *SMALLEST, *more]
+
+
+def in_new_process(*arguments, **options):
+    command = [sys.executable, "-m", "audiolm_jax", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

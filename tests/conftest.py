@@ -1,0 +1,64 @@
+import os
+import tempfile
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
+# One cache for this run and the processes that it starts, and none from earlier runs.
+_cache = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+import pytest  # noqa: E402
+import tensorflow_datasets as tfds  # noqa: E402
+from builders import small_encoder, small_mimi, write_corpus  # noqa: E402
+
+from audiolm_jax.cli.main import execute  # noqa: E402
+
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    path = Path(__file__).parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("there is no ../shared/data")
+    return path
+
+
+@pytest.fixture(scope="session")
+def codec_dir(tmp_path_factory):
+    return small_mimi(tmp_path_factory.mktemp("codec"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def encoder_dir(tmp_path_factory):
+    return small_encoder(tmp_path_factory.mktemp("encoder"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def corpus_dir(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"), seconds=[3.1, 4.5, 2.0, 5.3, 3.7])
+
+
+@pytest.fixture(scope="session")
+def semantic_dir(tmp_path_factory, corpus_dir, encoder_dir):
+    out = tmp_path_factory.mktemp("semantic")
+    flags = [
+        f"--audio={corpus_dir}",
+        f"--encoder={encoder_dir}",
+        "--layer=2",
+        "--clusters=16",
+        "--dtype=float32",
+    ]
+    execute(["fit-semantic", *flags, f"--out={out}"])
+    return out
+
+
+@pytest.fixture(scope="session")
+def records_dir(tmp_path_factory, corpus_dir, semantic_dir, codec_dir):
+    out = tmp_path_factory.mktemp("records")
+    flags = [f"--audio={corpus_dir}", f"--semantic={semantic_dir}", f"--codec={codec_dir}", "--levels=6"]
+    execute(["tokenize", *flags, f"--out={out}"])
+    return out

@@ -1,0 +1,281 @@
+"""The whole path, on one clip that every stage learns by heart."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from builders import SMALLEST, in_new_process, melody, small_mimi, train_command, write_corpus
+
+import audiolm_jax
+from audiolm_jax import audio
+from audiolm_jax.cli.main import execute
+from audiolm_jax.data.tasks import Task
+from audiolm_jax.errors import UserError
+from audiolm_jax.generation.parts import Parts
+from audiolm_jax.layers.weights import with_weights
+from audiolm_jax.models.layout import STAGES
+from audiolm_jax.models.stage import Stage
+from audiolm_jax.pipeline import samples
+from audiolm_jax.pipeline.train import stored_spec, stored_weights
+from audiolm_jax.storage import checkpoints
+from audiolm_jax.storage.records import Records
+
+STEPS = 200
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("one"), [2]) / "clip0.wav"
+
+
+@pytest.fixture(scope="module")
+def command(clip, encoder_dir, codec_dir):
+    settings = {
+        "SemanticConfig.encoder": encoder_dir,
+        "SemanticConfig.layer": 2,
+        "SemanticConfig.clusters": 16,
+        "SemanticConfig.dtype": "float32",
+        "RunConfig.codec": codec_dir,
+        "RunConfig.levels": 6,
+        "RunConfig.sample_seconds": 2,
+        "StageConfig.crop_seconds": 2,
+        "TRAIN_STEPS": STEPS,
+        "LEARNING_RATE": 1e-2,
+        "DROPOUT_RATE": 0,
+    }
+    return [
+        "run",
+        f"--audio={clip.parent}",
+        *SMALLEST,
+        *(f"--gin.{name}={x}" for name, x in settings.items()),
+    ]
+
+
+@pytest.fixture(scope="module")
+def out(command, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    execute([*command, f"--out={out}"])
+    return out
+
+
+@pytest.fixture(scope="module")
+def model(out):
+    return audiolm_jax.load(out / "bundle")
+
+
+def files(folder):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != "run.json"
+    }
+
+
+def test_a_run_leaves_its_parts(out):
+    assert {path.name for path in out.iterdir()} == {
+        "run.json",
+        "semantic_tokenizer",
+        "records",
+        "models",
+        "bundle",
+        "samples",
+    }
+    assert [audio.duration(out / "samples" / name) for name in samples.NAMES] == [2] * 6
+    assert {path.suffix for path in files(out / "bundle")} == {".json", ".safetensors", ".md"}
+    assert not any(str(out.parent).encode() in path.read_bytes() for path in files(out / "bundle"))
+
+
+def test_a_moved_bundle_gives_the_clip_s_own_tokens_in_a_new_process(out, tmp_path):
+    script = (
+        "import audiolm_jax, json, sys\n"
+        "result = audiolm_jax.load('moved').generate(seconds=2, temperature=0)\n"
+        "heavy = sorted({'tensorflow', 'tensorflow_datasets', 'seqio', 'torch', 'gin'} & set(sys.modules))\n"
+        "print(json.dumps([result.semantic[:50].tolist(), result.codes.tolist(), heavy]))"
+    )
+    shutil.copytree(out / "bundle", tmp_path / "moved")
+    semantic, codes, heavy = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    records = Records(out / "records")
+    assert semantic == records.tokens("semantic", "train", 0)[:, 0].tolist()
+    assert codes == records.tokens("acoustic", "train", 0).tolist()
+    assert heavy == []
+
+
+def test_acoustic_generation_says_the_clip_again(out, model, clip):
+    result = model.generate(semantic_from=clip, temperature=0)
+    np.testing.assert_array_equal(result.codes, Records(out / "records").tokens("acoustic", "train", 0))
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_exported_equals_trained(out, name):
+    checkpoint, task = checkpoints.find(out / "models" / name), Task(Records(out / "records"), name)
+    trained = with_weights(Stage.shapes_only(stored_spec(checkpoint)), stored_weights(checkpoint))
+    batch, logits = task.tokens.batch(task.tiles("train", 1), 1), jax.jit(Stage.target_logits)
+    np.testing.assert_array_equal(logits(Parts(out / "bundle").stage(name), batch), logits(trained, batch))
+
+
+def test_the_output_opens_with_the_prompt_and_nothing_past_its_cut_leaks_in(model, codec_dir):
+    wave = melody(3, 24000, seed=5)
+    whole = model.generate(
+        audiolm_jax.Clip(wave, 24000), seconds=4.01, prompt_seconds=1
+    )  # 2.5 times the context
+    codec = audiolm_jax.load_codec(codec_dir)
+    prompt = codec.encode(wave[: 12 * 1920], levels=6)
+    assert (len(whole.wave), whole.sample_rate, whole.codes.shape) == (120_240, 24000, (63, 6))
+    np.testing.assert_array_equal(whole.codes[:12], prompt)
+    np.testing.assert_allclose(whole.wave[: 12 * 1920], codec.decode(prompt), atol=1e-5)
+    np.testing.assert_array_equal(
+        model.generate(audiolm_jax.Clip(wave[:24000], 24000), 4.01).wave, whole.wave
+    )
+
+
+def test_prompts_of_unequal_length_in_a_batch_match_their_solo_runs(model):
+    prompts = [audiolm_jax.Clip(melody(0.3, 8000), 8000), None, audiolm_jax.Clip(melody(2.7, 44100), 44100)]
+    options = {"seconds": 1, "temperature": 2, "top_k": [0, 8, 4], "top_p": 0.99}
+    for prompt, together in zip(prompts, model.generate(prompts, seed=3, **options), strict=True):
+        np.testing.assert_array_equal(together.wave, model.generate(prompt, seed=3, **options).wave)
+        assert not np.array_equal(together.wave, model.generate(prompt, seed=4, **options).wave)
+
+
+def test_the_command_writes_the_same_file_for_the_same_seed(out, clip, tmp_path):
+    flags = ["generate", str(out / "bundle"), f"--prompt={clip}", "--seconds=1", "--temperature=2,2,1"]
+    execute([*flags, "--seed=1", "--seed=2", f"--out={tmp_path / 'batch.wav'}"])
+    result = in_new_process(*flags, "--seed=2", f"--out={tmp_path / 'alone.wav'}")
+    assert result.returncode == 0, result.stderr
+    first, second, alone = (
+        (tmp_path / f"{name}.wav").read_bytes() for name in ("batch_0", "batch_1", "alone")
+    )
+    assert first != second == alone
+    assert audio.duration(tmp_path / "alone.wav") == 3
+
+
+def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
+    copy = shutil.copytree(out, tmp_path / "copy")
+    before = files(copy)
+    execute([*command, f"--out={copy}"])
+    for flag, cause in (
+        ("--gin.SemanticConfig.clusters=8", "clusters was 16"),
+        ("--gin.LAYOUT=paper", "layout was"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            execute([*command, f"--out={copy}", flag])
+    assert files(copy) == before
+
+    with caplog.at_level(logging.INFO, "audiolm_jax"):
+        execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}"])
+    assert [line[:18].strip() for line in caplog.messages[0].splitlines()[1:]] == [
+        "train fine",
+        "export",
+        "samples",
+        "in all",
+    ]
+    assert [stage.step for stage in Parts(copy / "bundle").manifest.stages.values()] == [
+        STEPS,
+        STEPS,
+        STEPS + 1,
+    ]
+    changed = {path.relative_to(copy).parts[0] for path, _ in files(copy).items() - before.items()}
+    assert changed == {"models", "bundle", "samples"}
+
+
+def test_the_paper_layout_goes_from_training_to_audio_of_exact_length(out, clip, tmp_path):
+    for name in STAGES:
+        execute(train_command(name, out / "records", tmp_path / name, 2, "--gin.LAYOUT=paper"))
+    with pytest.raises(UserError, match="needs durations"):
+        execute(
+            [
+                "export",
+                str(tmp_path / "semantic"),
+                *(str(out / "models" / n) for n in STAGES[1:]),
+                f"--out={tmp_path / 'b'}",
+            ]
+        )
+    execute(["export", *(str(tmp_path / name) for name in STAGES), f"--out={tmp_path / 'b'}"])
+    result = audiolm_jax.load(tmp_path / "b").generate(clip, seconds=5)
+    assert len(result.wave) == 7 * 24000
+    np.testing.assert_array_equal(result.codes[:25], Records(out / "records").tokens("acoustic", "train", 0))
+
+
+def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semantic_dir, tmp_path):
+    semantic, coarse, fine = (str(out / "models" / name) for name in STAGES)
+    execute(train_command("semantic", records_dir, tmp_path / "other", 1))
+    other_codec = small_mimi(tmp_path / "codec", seed=1)
+    for arguments, cause in [
+        ([semantic, coarse], "Missing: fine"),
+        ([semantic, coarse, fine, fine], "both fine stages"),
+        ([semantic, coarse, str(tmp_path)], "holds no checkpoint"),
+        ([str(tmp_path / "other"), coarse, fine], "different semantic tokenizers"),
+        (
+            [semantic, coarse, fine, f"--semantic={semantic_dir}"],
+            "not the tokenizer that the stages were trained on",
+        ),
+        (
+            [semantic, coarse, fine, f"--codec={other_codec}"],
+            "not the tokenizer that the stages were trained on",
+        ),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            execute(["export", *arguments, f"--out={tmp_path / 'bundle'}"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["codec", "other"]
+
+    bundle = shutil.copytree(out / "bundle", tmp_path / "bundle")
+    shutil.copy(bundle / "coarse.safetensors", bundle / "fine.safetensors")
+    with pytest.raises(UserError, match="not hold the weights that were exported"):
+        audiolm_jax.load(bundle).generate()
+    shutil.copytree(other_codec, bundle / "codec", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="not the tokenizer"):
+        audiolm_jax.load(bundle).generate()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--prompt=missing.wav"], "missing.wav as audio: no such file"),
+        (["--prompt=blip.wav"], "too short"),
+        (["--prompt=blip.wav", "--prompt-seconds=3"], "less than the 3 s"),
+        (["--prompt=blip.wav", "--out=blip.wav"], "overwrite the input"),
+        (["--prompt-seconds=3"], "there is none"),
+        (["--seconds=0"], "Bad seconds"),
+        (["--seconds=nan"], "Bad seconds"),
+        (["--seconds=1e9"], "3600"),
+        (["--seed=-1"], "Bad seed"),
+        (["--top-p=0"], "top_p"),
+        (["--temperature=1,1"], "one for each of the 3 stages"),
+        (["--out=a.txt"], "must end in"),
+    ],
+)
+def test_bad_requests_write_nothing(out, tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    audio.write_audio("blip.wav", melody(0.05, 16000), 16000)
+    before = files(tmp_path)
+    with pytest.raises(UserError, match=cause):
+        execute(["generate", str(out / "bundle"), "--out=a.wav", *flags])
+    assert files(tmp_path) == before
+
+
+def test_bad_folders_leave_nothing_behind(command, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "junk").mkdir()
+    (tmp_path / "junk/a.wav").write_text("hello")
+    for flag, cause in [
+        (f"--audio={tmp_path / 'missing'}", "does not exist"),
+        (f"--audio={tmp_path / 'empty'}", "no audio files"),
+        (f"--audio={tmp_path / 'junk'}", "No file .* can be read"),
+        ("--gin.SemanticConfig.clusters=51", "the audio gave 50"),
+        ("--gin.RunConfig.levels=4", "COARSE_LEVELS"),
+        (f"--out={tmp_path / 'junk'}", "not an empty folder"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            execute([*command, f"--out={tmp_path / 'out'}", flag])
+        assert list(files(tmp_path)) == [tmp_path / "junk/a.wav"]
+        assert not list(tmp_path.rglob("run.json"))
+
+
+def test_an_error_is_one_sentence_and_a_failing_exit(tmp_path):
+    result = in_new_process("generate", "nowhere", "--out=a.wav", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr == "audiolm: Cannot open nowhere as bundle: there is no such folder.\n"
