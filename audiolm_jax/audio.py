@@ -105,20 +105,19 @@ def _resampled(blocks: Iterable[Wave], source_rate: int, target_rate: int) -> It
 
 def stream_audio(path: AnyPath, sample_rate: int | None = None) -> Iterator[Clip]:
     """A file in consecutive blocks, at `sample_rate` or else at the file's own."""
-    samples = 0
+    empty = True
     with _opened(path) as container:
         # Recordings that were joined end to end can change format on the way.
         runs = itertools.groupby(
             container.decode(audio=0), lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)
         )
         for (rate, _, _), frames in runs:
-            sample_rate = sample_rate or rate
+            sample_rate, empty = sample_rate or rate, False
             for block in _resampled(_mono_blocks(frames), rate, sample_rate):
                 if not np.isfinite(block).all():
                     raise UnreadableAudio(path, "it holds samples that are not finite numbers")
-                samples += len(block)
                 yield Clip(block, sample_rate)
-    if not samples:
+    if empty:
         raise UnreadableAudio(path, "it holds no samples")
 
 
@@ -169,8 +168,11 @@ def write_audio(path: AnyPath, wave: Wave, sample_rate: int) -> None:
         stream = container.add_stream(codec, rate=rate, layout="mono")
         assert isinstance(stream, av.AudioStream)
         container.start_encoding()
+        written = 0
         for block in filter(len, _resampled(blocks, sample_rate, rate)):
             frame = av.AudioFrame.from_ndarray(block.clip(-1, 1)[None], format="flt", layout="mono")
-            frame.sample_rate = rate
+            # With times on its frames, the file records the encoder's delay, and readers skip it.
+            frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), written
+            written += len(block)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

@@ -87,12 +87,12 @@ def test_a_unit_never_follows_itself():
 )
 def test_the_end_comes_first_between_frames_or_never(end_logit, earliest, frames):
     built = random_stage(stage_spec(token_layout("coarse", "paper", FRAMES)))
-    # Every position then has the same first feature, which the end's head alone reads.
+    # The first feature is then positive at every position, and the end's head reads that alone.
     built.transformer.final_norm.scale[...] = np.eye(32, dtype=np.float32)[0]
     built.transformer.blocks.out.weight[...] *= 0
     built.transformer.blocks.down.weight[...] *= 0
-    built.special_embedding[...] += 10
-    built.level_embedding[...] += 10
+    for embedding in (built.special_embedding, built.level_embedding, built.source_embedding.weight):
+        embedding[...] += 10
     built.end_head[...] = np.eye(32, dtype=np.float32)[0] * end_logit
     decoder = Decoder(built)
     (new,) = decoder([window(decoder.tokens, 0, 20, 0, earliest)], keys(0), PLAIN)

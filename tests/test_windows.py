@@ -99,5 +99,5 @@ def test_a_self_timed_stage_says_each_unit_once_at_any_pace(known, frames, pace,
     assert (np.diff(result) >= 0).all()
     if exact:
         assert len(result) == frames
-    elif pace >= 1:
+    elif pace == 1 or (pace > 1 and frames > CROP):
         assert set(result) == set(range(frames))

@@ -89,6 +89,8 @@ class Reader:
                     scope, selector, parameter, value, _ = statement
                     selector = configurables.full_selector(selector, parameter) if parameter else selector
                     yield Binding(scope, selector, parameter, value, origin)
+        except UserError as error:  # gin adds lines of its own
+            raise UserError(str(error).splitlines()[0]) from error
         except SyntaxError as error:
             reason = str(error.msg).splitlines()[0].rstrip(".")
             raise UserError(f"Cannot read {(error.text or '').strip()!r} in {origin}: {reason}.") from error

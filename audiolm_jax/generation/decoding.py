@@ -37,9 +37,9 @@ class Decoded(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    frames: Int[Array | np.ndarray, "batch"]
-    earliest_end: Int[Array | np.ndarray, "batch"]
-    key_data: Int[Array | np.ndarray, "batch 2"]
+    frames: Int[Array, "batch"]
+    earliest_end: Int[Array, "batch"]
+    key_data: Int[Array, "batch 2"]
 
 
 class _State(NamedTuple):
@@ -142,7 +142,7 @@ class Decoder:
                 window.frames,
                 window.frames if window.earliest_end is None else window.earliest_end,
             )
-        rows = _Rows(limits[0], limits[1], np.pad(key_data, ((0, size - len(windows)), (0, 0))))
+        rows = _Rows._make([*limits, np.pad(key_data, ((0, size - len(windows)), (0, 0)))])
         batch = self.tokens.batch([window.known for window in windows], size)
         outputs = jax.device_get(decode_batch(self._network, batch, rows, settings))
         decoded = []

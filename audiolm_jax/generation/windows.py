@@ -55,15 +55,15 @@ def self_timed_plan(tokens: TokenLayout, source: Codes, known: Codes, frames: in
     """For the paper's coarse stage: `frames` in all or, with None, as many as it takes to say `source`.
 
     Codes and units are known to line up only where a window ended. So each window goes on from the codes of
-    the one before it, and says the units of a further third of a crop.
+    the one before it, and says the units of a further third of a crop. What fits one crop is said at once.
     """
-    crop, half = tokens.frames, tokens.frames // 2
+    crop, half, third = tokens.frames, tokens.frames // 2, max(1, tokens.frames // 3)
     source_end = math.ceil(len(source) / tokens.source_per_frame)  # times in the source count target frames
     said = len(known)
-    start = source_start = max(0, min((frames or source_end) - crop, said - half))
+    start = source_start = 0 if (frames or source_end) <= crop else max(0, said - half)
     while True:
-        last = frames - start <= crop if frames else source_end - source_start <= crop
-        source_stop = source_start + crop if last else said + max(1, crop // 3)
+        last = frames - start <= crop if frames else source_end <= max(crop, said + third)
+        source_stop = source_start + crop if last else said + third
         example = _targets(tokens, known[start:]) | tokens.context(source, source_start, source_stop)
         if last and frames:
             window = Window(example, frames - len(known))

@@ -41,8 +41,14 @@ def bias_at(table: BiasTable, distance: Int[Array, "..."]) -> Float[Array, "head
 
 
 def band(table: BiasTable) -> Tile:
-    """The bias of a block of queries against the keys of the block before it and of its own."""
-    return bias_at(table, jnp.arange(_BLOCK)[:, None] + _BLOCK - jnp.arange(2 * _BLOCK))
+    """The bias of a block of queries against the keys of the block before it and of its own.
+
+    Copies of one row, read back in rows that are one shorter, each start a place further left. Unlike a
+    lookup for each pair, that needs no scatter for its gradient.
+    """
+    length = 3 * _BLOCK
+    copies = jnp.tile(bias_at(table, 2 * _BLOCK - 1 - jnp.arange(length)), _BLOCK)
+    return copies[:, :-_BLOCK].reshape(-1, _BLOCK, length - 1)[..., _BLOCK - 1 :]
 
 
 def _blocks(query: Heads, key: Heads, tile: Tile) -> Iterator[tuple[slice, Array]]:
@@ -90,7 +96,8 @@ def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Hea
         weights = jnp.exp(scores - log_sum[:, :, rows])
         weight_grad = product("bhqd,bhkd->bhqk", grad[:, :, rows], value[:, :, : rows.stop])
         score_grad = weights * (weight_grad - mean_grad[:, :, rows])
-        tile_grad += _moved(score_grad, _BLOCK - rows.start, tile.shape[-2:]).sum(0)
+        near = max(0, rows.start - _BLOCK)
+        tile_grad += _moved(score_grad[..., near:].sum(0), near + _BLOCK - rows.start, tile.shape[-2:])
         weights, score_grad = weights.astype(dtype), score_grad.astype(dtype)
         query_grads.append(product("bhqk,bhkd->bhqd", score_grad, key[:, :, : rows.stop]))
         to_keys = product("bhdq,bhqk->bhdk", transposed(query[:, :, rows]), score_grad)
