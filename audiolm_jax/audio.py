@@ -20,13 +20,13 @@ Wave = Float[np.ndarray, "samples"]
 AnyPath = str | os.PathLike[str]
 
 _BLOCK = 1 << 16  # samples
-_ENCODINGS = {  # suffix: container, codec
-    ".wav": ("wav", "pcm_s16le"),
-    ".flac": ("flac", "flac"),
-    ".mp3": ("mp3", "libmp3lame"),
-    ".m4a": ("ipod", "aac"),
-    ".ogg": ("ogg", "libopus"),
-    ".opus": ("opus", "libopus"),
+_ENCODINGS = {  # suffix: container, codec, and a rate if it does not take every one
+    ".wav": ("wav", "pcm_s16le", None),
+    ".flac": ("flac", "flac", None),
+    ".mp3": ("mp3", "libmp3lame", 48000),  # below 32 kHz its header would misstate the encoder's delay
+    ".m4a": ("ipod", "aac", 48000),
+    ".ogg": ("ogg", "libopus", 48000),
+    ".opus": ("opus", "libopus", 48000),
 }
 
 
@@ -157,8 +157,8 @@ def write_audio(path: AnyPath, wave: Wave, sample_rate: int) -> None:
     """Writes the format that the suffix names. Samples beyond [-1, 1] are clipped."""
     require_writable(path)
     wave = as_wave(wave)
-    container_name, codec = _ENCODINGS[Path(path).suffix.lower()]
-    rate = sample_rate if sample_rate in (av.Codec(codec, "w").audio_rates or [sample_rate]) else 48000
+    container_name, codec, fixed_rate = _ENCODINGS[Path(path).suffix.lower()]
+    rate = fixed_rate or sample_rate
     blocks = (wave[start : start + _BLOCK] for start in range(0, len(wave), _BLOCK))
     with (
         atomic.new_file(Path(path)) as draft,

@@ -35,12 +35,16 @@ def _model() -> Any:
     )
 
 
+def _autocast(dtype: str) -> Any:
+    return torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16")
+
+
 def train(dtype: str) -> float:
     model, units, codes = _model(), torch.arange(UNITS)[None], torch.randint(CODES, (1, FRAMES * LEVELS))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
+        with _autocast(dtype):
             _, logits = model(semantic_token_ids=units, coarse_token_ids=codes[:, :-1])
         torch.nn.functional.cross_entropy(logits[0].float(), codes[0]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -67,7 +71,7 @@ def decode(dtype: str) -> float:
         odds = torch.softmax(logits[:, -1, :CODES].float() / 0.8, -1)
         codes = torch.cat([codes, torch.multinomial(odds, 1)], -1)
 
-    with torch.inference_mode():
+    with torch.inference_mode(), _autocast(dtype):
         step()
         return min(sum(measure.seconds(step) for _ in range(12)) / 12 for _ in range(2))
 

@@ -70,9 +70,9 @@ def test_batched_equals_alone(stage, layout):
 def test_new_prompts_lengths_and_settings_compile_nothing():
     _, decoder = model("coarse", "paper")
     decoder([window(decoder.tokens, 0, 5, 0)], keys(0), PLAIN)
-    compiled = decoding.decode_batch._cache_size()
+    compiled = decoding.compiled_loop()._cache_size()
     decoder([window(decoder.tokens, 31, 77, 5, earliest_end=3)], keys(9), Settings(0.0, 3, 0.5))
-    assert decoding.decode_batch._cache_size() == compiled
+    assert decoding.compiled_loop()._cache_size() == compiled
 
 
 def test_a_unit_never_follows_itself():

@@ -1,8 +1,9 @@
-"""Decodes one window of a stage: a prefill, then one compiled loop over a fixed cache."""
+"""Decodes one window of a stage: a prefill, then one compiled loop over a fixed, donated cache."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from audiolm_jax import runtime
 from audiolm_jax.generation import sampling
 from audiolm_jax.layers.cache import Cache
-from audiolm_jax.layers.linear import round_weights
+from audiolm_jax.layers.linear import CPU_MATVEC_OPTIONS, round_weights
 from audiolm_jax.layers.transformer import CachedTransformer
 from audiolm_jax.models.layout import END, PAD, Example
 from audiolm_jax.models.stage import Batch, Stage, Tables
@@ -40,6 +41,12 @@ class _Rows(NamedTuple):
     frames: Int[Array, "batch"]
     earliest_end: Int[Array, "batch"]
     key_data: Int[Array, "batch 2"]
+
+
+class _Start(NamedTuple):
+    known: Int[Array, "batch"]  # targets
+    position: Int[Array, "batch"]
+    conditioning: Float[Array, "batch frames width"] | None
 
 
 class _State(NamedTuple):
@@ -77,11 +84,23 @@ class _Network(nnx.Module):
         too_early = (state.elapsed < rows.earliest_end)[:, None]
         return jnp.where((classes == tokens.target.size) & too_early, -jnp.inf, logits)
 
-    def __call__(self, batch: Batch, rows: _Rows, settings: sampling.Settings) -> tuple[Array, Array, Array]:
-        stage, tables, target = self.stage, self.tables, self.stage.spec.tokens.target
+    def prefill(self, batch: Batch, rows: _Rows) -> tuple[_Start, _State]:
+        stage, zeros = self.stage, jnp.zeros(batch["targets"].shape)
         known = (batch["targets"] != PAD).sum(-1)
-        position, every = stage.prefix_lengths(batch) + known, jnp.arange(len(known))
-        conditioning, keys = stage.frame_conditioning(tables, batch), jax.random.wrap_key_data(rows.key_data)
+        position = stage.prefix_lengths(batch) + known
+        return _Start(known, position, stage.frame_conditioning(self.tables, batch)), _State(
+            step=jnp.array(0),
+            caches=self.transformer.prefill(stage.embed(self.tables, batch), position),
+            last=stage.decoder_inputs(batch)[jnp.arange(len(known)), position],
+            elapsed=zeros[:, 0],
+            active=rows.frames > 0,
+            outputs=(zeros.astype(int), zeros, zeros),
+        )
+
+    def loop(self, start: _Start, first: _State, rows: _Rows, settings: sampling.Settings) -> _State:
+        stage, tables, target = self.stage, self.tables, self.stage.spec.tokens.target
+        known, position, conditioning = start
+        every, keys = jnp.arange(len(known)), jax.random.wrap_key_data(rows.key_data)
 
         def advance(state: _State) -> _State:
             step, level = state.step, state.step % target.levels  # all rows begin a frame together
@@ -102,20 +121,16 @@ class _Network(nnx.Module):
             elapsed = state.elapsed + jnp.where(level == target.levels - 1, durations, 0)
             return _State(step + 1, caches, ids, elapsed, kept & (elapsed < rows.frames), outputs)
 
-        zeros = jnp.zeros(batch["targets"].shape)
-        first = _State(
-            step=jnp.array(0),
-            caches=self.transformer.prefill(stage.embed(tables, batch), position),
-            last=stage.decoder_inputs(batch)[every, position],
-            elapsed=zeros[:, 0],
-            active=rows.frames > 0,
-            outputs=(zeros.astype(int), zeros, zeros),
-        )
-        return lax.while_loop(lambda state: state.active.any(), advance, first).outputs
+        return lax.while_loop(lambda state: state.active.any(), advance, first)
 
 
-_prepare = jax.jit(_Network)
-decode_batch = jax.jit(_Network.__call__)
+_prepare, _prefill = jax.jit(_Network), jax.jit(_Network.prefill)
+
+
+@functools.cache
+def compiled_loop() -> Any:
+    options = CPU_MATVEC_OPTIONS if runtime.on_cpu() else None
+    return jax.jit(_Network.loop, donate_argnames="first", compiler_options=options)
 
 
 class Decoder:
@@ -144,7 +159,8 @@ class Decoder:
             )
         rows = _Rows._make([*limits, np.pad(key_data, ((0, size - len(windows)), (0, 0)))])
         batch = self.tokens.batch([window.known for window in windows], size)
-        outputs = jax.device_get(decode_batch(self._network, batch, rows, settings))
+        last = compiled_loop()(self._network, *_prefill(self._network, batch, rows), rows, settings)
+        outputs = jax.device_get(last.outputs)
         decoded = []
         for row in range(len(windows)):
             ids, durations, log_probs = (

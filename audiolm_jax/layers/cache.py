@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from audiolm_jax.layers import attention
 from audiolm_jax.layers.attention import Heads
-from audiolm_jax.layers.linear import product
+from audiolm_jax.layers.linear import by_rows
 from audiolm_jax.runtime import ComputeType
 
 # To update one slot of a bfloat16 array, XLA's CPU back end converts all of it. It leaves bits alone.
@@ -25,8 +25,8 @@ def _stored(x: Array, dtype: ComputeType) -> Array:
 
 
 class Cache(NamedTuple):
-    keys: Array
-    values: Array
+    keys: Shaped[Array, "batch heads slots depth"]
+    values: Shaped[Array, "batch heads depth slots"]
 
     @classmethod
     def from_prefill(
@@ -34,16 +34,16 @@ class Cache(NamedTuple):
     ) -> Self:
         """Turns each row so that its next `position` comes to slot 0."""
         turn = jax.vmap(lambda row, shift: jnp.roll(row, -shift, axis=1))
-        return cls(turn(_stored(keys, dtype), position), turn(_stored(values, dtype), position))
+        return cls(turn(_stored(keys, dtype), position), turn(_stored(values, dtype), position).mT)
 
     def attend(
         self, query: Heads, key: Heads, value: Heads, bias: Array, step: Array, dtype: ComputeType
     ) -> tuple[Heads, "Cache"]:
         """Adds one position and attends from it."""
         keys = lax.dynamic_update_slice_in_dim(self.keys, _stored(key, dtype), step, axis=2)
-        values = lax.dynamic_update_slice_in_dim(self.values, _stored(value, dtype), step, axis=2)
-        weights = jax.nn.softmax(product("bhqd,bhkd->bhqk", query.astype(dtype), keys.view(dtype)) + bias)
-        return product("bhqk,bhkd->bhqd", weights.astype(dtype), values.view(dtype)), Cache(keys, values)
+        values = lax.dynamic_update_slice_in_dim(self.values, _stored(value, dtype).mT, step, axis=3)
+        weights = jax.nn.softmax(by_rows(query.astype(dtype), keys.view(dtype)) + bias)
+        return by_rows(weights.astype(dtype), values.view(dtype)), Cache(keys, values)
 
 
 def ring_bias(

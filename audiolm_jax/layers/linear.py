@@ -14,19 +14,30 @@ from audiolm_jax import sharding
 from audiolm_jax.runtime import ComputeType
 
 
-def product(formula: str, left: Array, right: Array) -> Array:
-    """An einsum whose `left` has rows on its last axis but one, as does the result.
+# XLA's CPU back end runs `by_rows` at the speed of memory only if it is left to compile the plain loop: not
+# handed to a library, split into a tree, or given float32 copies of the weights made ahead of the loop.
+CPU_MATVEC_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
-    float32 means float32 here: by default accelerators would round it to fewer bits.
-    """
+
+def product(formula: str, left: Array, right: Array) -> Array:
+    """An einsum in which float32 means float32: by default accelerators would round it to fewer bits."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    einsum = functools.partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
-    if left.shape[-2] > 1 or left.dtype == jnp.float32:
-        return einsum(left, right)
-    # XLA's CPU back end takes ten times as long over one bfloat16 row as over two.
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def by_rows(
+    x: Float[Array, "... rows inputs"], matrix: Float[Array, "... outputs inputs"]
+) -> Float[Array, "... rows outputs"]:
+    """x @ matrix.T. For a single row, a CPU's library would spend longer repacking the matrix than using it."""
+    in_general = functools.partial(product, "...ri,...oi->...ro", x, matrix)
+    if x.shape[-2] > 1:
+        return in_general()
     return lax.platform_dependent(
-        cpu=lambda: einsum(jnp.concatenate([left, left], axis=-2), right)[..., :1, :],
-        default=lambda: einsum(left, right),
+        cpu=lambda: (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(-1)[..., None, :], default=in_general
     )
 
 
@@ -55,7 +66,7 @@ def project(
 
 def _project_forward(x: Array, weight: Array, dtype: ComputeType) -> tuple[Array, tuple[Array, Array]]:
     x, weight = x.astype(dtype), weight.astype(dtype)
-    return product("...ri,...oi->...ro", x, weight), (x, weight)
+    return by_rows(x, weight), (x, weight)
 
 
 def _project_backward(dtype: ComputeType, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
