@@ -1,6 +1,6 @@
 """The paper-size coarse stage beside audiolm-pytorch, on this machine's CPU. It needs about 16 GB of memory.
 
-Each measurement runs alone, in a new process. The peer counts with the best of its settings.
+Each measurement runs alone, in a new process. The peer counts with its faster compute type.
 """
 
 import argparse
@@ -42,13 +42,15 @@ def main() -> None:
     only, fastest, verdicts = parser.parse_args().only, runtime.fastest_compute_type(), []
     _install_peers()
     for work in [only] if only else _UNITS:
+        ours = _measured("ours", work, fastest, "--reuse-memory")  # as the commands run
         # Decoding is bound by memory, where the type with the faster products need not win.
         dtypes = dict.fromkeys([fastest, "float32"] if work == "decode" else [fastest])
-        peers = [_measured("peer", work, dtype, *more) for dtype in dtypes for more in ([], ["--reuse-memory"])]
-        for setting in ("remat", "stored") if work == "train" else ("cached",):
-            ours = _measured("ours", work, setting, "--reuse-memory")
+        for label, flags in (("the peer", []), ("the peer on our allocator settings", ["--reuse-memory"])):
+            peers = [_measured("peer", work, dtype, *flags) for dtype in dtypes]
             speed, memory = (min(peer[key] for peer in peers) / ours[key] for key in ("seconds", "gigabytes"))
-            verdicts.append(f"{work}, {setting}: {speed:.1f} times as fast, in {1 / memory:.2f} of the memory")
+            verdicts.append(
+                f"{work}: {speed:.1f} times as fast as {label}, in {1 / memory:.2f} of its memory"
+            )
     print("\n".join(["", *verdicts]))
 
 

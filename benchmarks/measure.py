@@ -21,14 +21,14 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def serve(works: Mapping[str, Callable[[str], float]]) -> None:
-    """Does one work with one setting, and prints its seconds and the process's peak memory."""
+    """Does one work in one compute type, and prints its seconds and the process's peak memory."""
     parser = argparse.ArgumentParser()
     parser.add_argument("work", choices=works)
-    parser.add_argument("setting")
+    parser.add_argument("dtype")
     parser.add_argument("--reuse-memory", action="store_true")
     flags = parser.parse_args()
     if flags.reuse_memory:
         allocator.reuse_freed_memory()
-    taken = works[flags.work](flags.setting)
+    taken = works[flags.work](flags.dtype)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(json.dumps({"seconds": taken, "gigabytes": peak / 1e9}))

@@ -2,17 +2,18 @@
 
 import functools
 from fractions import Fraction
+from typing import cast
 
 import jax
 import numpy as np
 from flax import nnx
 
-from audiolm_jax import runtime
 from audiolm_jax.generation.decoding import Decoder, Window
 from audiolm_jax.generation.sampling import Settings
 from audiolm_jax.layers.transformer import TransformerConfig
 from audiolm_jax.models.layout import Example, TokenLayout
 from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.runtime import ComputeType
 from audiolm_jax.storage.records import Stream
 from audiolm_jax.training.trainer import TrainerConfig, make_steps
 from benchmarks import measure
@@ -23,9 +24,9 @@ _TOKENS = TokenLayout(
 )
 
 
-def _spec(remat: bool = False) -> StageSpec:
-    network = TransformerConfig(measure.LAYERS, measure.WIDTH, measure.HEADS, 4 * measure.WIDTH, remat=remat)
-    return StageSpec(_TOKENS, network, runtime.fastest_compute_type(), z_loss=1e-4)
+def _spec(dtype: str) -> StageSpec:
+    network = TransformerConfig(measure.LAYERS, measure.WIDTH, measure.HEADS, 4 * measure.WIDTH, remat=True)
+    return StageSpec(_TOKENS, network, cast(ComputeType, dtype), z_loss=1e-4)
 
 
 def _example() -> Example:
@@ -33,8 +34,8 @@ def _example() -> Example:
     return _TOKENS.example({"semantic": np.arange(UNITS)[:, None], "acoustic": codes}, 0, FRAMES)
 
 
-def train(setting: str) -> float:
-    steps = make_steps(functools.partial(Stage, _spec(setting == "remat")), TrainerConfig(100, batch_size=1))
+def train(dtype: str) -> float:
+    steps = make_steps(functools.partial(Stage, _spec(dtype)), TrainerConfig(100, batch_size=1))
     key, batch = jax.random.key(0), _TOKENS.batch([_example()], 1)
     state = steps.initial(key, {})
 
@@ -45,9 +46,9 @@ def train(setting: str) -> float:
     return min(measure.seconds(step) for _ in range(3))  # the first also compiles
 
 
-def decode(_: str) -> float:
+def decode(dtype: str) -> float:
     """A token's time, with sampling and without the prefill: the difference of a long call and a short one."""
-    decoder, example = Decoder(jax.jit(lambda: Stage(_spec(), nnx.Rngs(0)))()), _example()
+    decoder, example = Decoder(jax.jit(lambda: Stage(_spec(dtype), nnx.Rngs(0)))()), _example()
     example["targets"] = example["targets"][: measure.KNOWN_FRAMES * LEVELS]
 
     def call(frames: int) -> float:

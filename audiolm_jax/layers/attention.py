@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from audiolm_jax.layers.linear import product, transposed
@@ -19,6 +20,7 @@ from audiolm_jax.runtime import ComputeType
 
 BUCKETS, MAX_DISTANCE = 32, 128
 _BLOCK = MAX_DISTANCE
+RESULT = "attention"  # names what is small to keep and slow to compute again
 
 Heads = Float[Array, "batch heads time depth"]
 BiasTable = Float[Array, "heads buckets"]
@@ -66,6 +68,11 @@ def _moved(x: Array, shift: int, shape: tuple[int, ...]) -> Array:
     return jax.lax.pad(x, 0.0, [(0, 0, 0)] * (x.ndim - 2) + edges)
 
 
+def _added(total: Array, part: Array) -> Array:
+    """`part` added to the first columns, in place. Sums of padded parts would fuse into one slow loop."""
+    return jax.lax.dynamic_update_slice_in_dim(total, total[..., : part.shape[-1]] + part, 0, axis=-1)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def banded_attention(query: Heads, key: Heads, value: Heads, tile: Tile, dtype: ComputeType) -> Heads:
     """softmax(query . key + bias) . value, for queries that are scaled already."""
@@ -81,8 +88,10 @@ def _forward(query: Heads, key: Heads, value: Heads, tile: Tile, dtype: ComputeT
         total = weights.sum(-1, keepdims=True)
         outputs.append(product("bhqk,bhkd->bhqd", weights.astype(dtype), value[:, :, : rows.stop]) / total)
         log_sums.append(peak + jnp.log(total))
-    output = jnp.concatenate(outputs, axis=2)
-    return output, (query, key, value, tile, output, jnp.concatenate(log_sums, axis=2))
+    output, log_sum = (
+        checkpoint_name(jnp.concatenate(parts, axis=2), RESULT) for parts in (outputs, log_sums)
+    )
+    return output, (query, key, value, tile, output, log_sum)
 
 
 def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Heads, Heads, Tile]:
@@ -102,8 +111,7 @@ def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Hea
         query_grads.append(product("bhqk,bhkd->bhqd", score_grad, key[:, :, : rows.stop]))
         to_keys = product("bhdq,bhqk->bhdk", transposed(query[:, :, rows]), score_grad)
         to_values = product("bhdq,bhqk->bhdk", transposed(grad[:, :, rows]), weights)
-        key_grad += _moved(to_keys, 0, key_grad.shape[-2:])
-        value_grad += _moved(to_values, 0, key_grad.shape[-2:])
+        key_grad, value_grad = _added(key_grad, to_keys), _added(value_grad, to_values)
     return jnp.concatenate(query_grads, axis=2), transposed(key_grad), transposed(value_grad), tile_grad
 
 

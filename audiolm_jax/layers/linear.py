@@ -37,7 +37,8 @@ def by_rows(
     if x.shape[-2] > 1:
         return in_general()
     return lax.platform_dependent(
-        cpu=lambda: (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(-1)[..., None, :], default=in_general
+        cpu=lambda: (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(-1)[..., None, :],
+        default=in_general,
     )
 
 

@@ -105,7 +105,8 @@ class Transformer(nnx.Module):
             return block(x, attend, Dropout(rate, key))
 
         drop = Dropout(rate, None if keys is None else keys[0])
-        body = jax.checkpoint(layer, prevent_cse=False) if self.config.remat else layer
+        policy = jax.checkpoint_policies.save_only_these_names(attention.RESULT)
+        body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if self.config.remat else layer
         x, _ = lax.scan(body, drop(x), (self.blocks, None if keys is None else keys[1:]))
         return drop(self.final_norm(x))
 
