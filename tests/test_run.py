@@ -47,6 +47,7 @@ def command(clip, encoder_dir, codec_dir):
         "TRAIN_STEPS": STEPS,
         "LEARNING_RATE": 1e-2,
         "DROPOUT_RATE": 0,
+        "coarse/StageConfig.dtype": "bfloat16",
     }
     return [
         "run",

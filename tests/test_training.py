@@ -60,6 +60,7 @@ def test_rematerialised_equals_stored_with_dropout_on():
         ("constant * rsqrt_decay", [0.2, 0.2, 0.1, 2 / 700**0.5]),
         ("constant * linear_warmup * rsqrt_normalized_decay", [1, 2, 1, 2 / 7**0.5]),
         ("constant*decay_every", [2, 2, 1, 0.5]),
+        ("linear_decay", [1, 2, 0, 0]),
     ],
 )
 def test_learning_rates(factors, expected):
@@ -133,6 +134,13 @@ def test_a_directory_is_not_resumed_with_another_model(trained, records_dir):
     with pytest.raises(UserError, match=r"layout was 'aligned' and is now 'paper'"):
         execute(train_command("coarse", records_dir, trained, 20, "--gin.LAYOUT=paper"))
     assert (trained / "config.gin").read_text() == config
+
+
+def test_a_config_that_no_run_wrote_is_not_overwritten(records_dir, tmp_path):
+    (tmp_path / "config.gin").write_text("# mine")
+    with pytest.raises(UserError, match="would overwrite"):
+        execute(train_command("coarse", records_dir, tmp_path, 1))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["# mine"]
 
 
 def test_a_run_that_diverges_stops_and_saves_nothing(records_dir, tmp_path):

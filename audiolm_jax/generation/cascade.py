@@ -10,9 +10,12 @@ import numpy as np
 from audiolm_jax import timegrid
 from audiolm_jax.generation import sampling, windows
 from audiolm_jax.generation.decoding import Decoder
+from audiolm_jax.layers.weights import weights_of, with_weights
 from audiolm_jax.models.layout import LOOK_AHEAD, STAGES, StageName
 from audiolm_jax.models.stage import Stage
 from audiolm_jax.tokenizers.interfaces import Codes
+
+_NARROW = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +26,18 @@ class Request:
     seed: int
 
 
+def _for_decoding(stage: Stage) -> Stage:
+    """A narrow stage gains no speed from bfloat16, whose rounding would let a batch's size change its draws."""
+    if stage.spec.network.width > _NARROW:
+        return stage
+    return with_weights(
+        Stage.shapes_only(dataclasses.replace(stage.spec, dtype="float32")), weights_of(stage)
+    )
+
+
 class Cascade:
     def __init__(self, stages: Mapping[StageName, Stage]) -> None:
-        self._decoders = {name: Decoder(stages[name]) for name in STAGES}
+        self._decoders = {name: Decoder(_for_decoding(stages[name])) for name in STAGES}
 
     def _semantic_plan(self, request: Request) -> windows.Plan:
         tokens, coarse = self._decoders["semantic"].tokens, self._decoders["coarse"].tokens

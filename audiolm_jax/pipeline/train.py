@@ -23,7 +23,7 @@ from audiolm_jax.models.stage import Stage, StageSpec
 from audiolm_jax.paths import LocalPath
 from audiolm_jax.storage import checkpoints, documents
 from audiolm_jax.storage.records import Records
-from audiolm_jax.training import trainer
+from audiolm_jax.training import logs, trainer
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +120,8 @@ def prepare(job: TrainJob) -> tuple[Task, StageSpec, dict[str, np.ndarray]]:
 def train(job: TrainJob, config_text: str) -> None:
     """`config_text` is kept in the model directory as the record of the run."""
     runtime.enable_compilation_cache()
+    if (job.model_dir / CONFIG).exists() and not (job.model_dir / logs.MODEL_INFO).exists():
+        raise UserError(f"Training would overwrite {job.model_dir / CONFIG}. Choose another MODEL_DIR.")
     settings, (task, spec, vectors) = job.trainer, prepare(job)
     held_out = task.tiles("validation", settings.eval_examples)
     if not held_out:

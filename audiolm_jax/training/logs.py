@@ -13,7 +13,7 @@ from flax import nnx
 from audiolm_jax import atomic
 from audiolm_jax.models.losses import Metrics
 
-METRICS = "metrics.jsonl"
+METRICS, MODEL_INFO = "metrics.jsonl", "model-info.txt"
 
 
 def means(steps: Iterable[Metrics]) -> dict[str, float]:
@@ -62,4 +62,4 @@ def write_model_info(
         for name, x in shapes.items()
     ]
     total = f"Total number of parameters: {parameter_count(variables)}\n"
-    atomic.write_text(model_dir / "model-info.txt", "".join(rows) + total)
+    atomic.write_text(model_dir / MODEL_INFO, "".join(rows) + total)

@@ -39,10 +39,15 @@ def learning_rate(config: OptimizerConfig, train_steps: int) -> Callable[[Array]
         progress = jnp.maximum(step - warmup, 0) / max(period, 1)
         return (1 + jnp.cos(jnp.pi * (progress % 1 if repeat else jnp.minimum(progress, 1)))) / 2
 
+    def up_and_down(step: Array) -> Array:
+        """As in t5x, this factor holds the base rate and the warm-up too."""
+        share = jnp.minimum(step / max(warmup, 1), 1 - config.decay_factor * (step - warmup))
+        return config.base_learning_rate * jnp.maximum(share, 0)
+
     known: dict[str, Callable[[Array], Array | float]] = {
         "constant": lambda step: config.base_learning_rate,
         "linear_warmup": lambda step: jnp.minimum(1, step / warmup) if warmup else 1.0,
-        "linear_decay": lambda step: jnp.clip(1 - config.decay_factor * (step - warmup), 0, 1),
+        "linear_decay": up_and_down,
         "rsqrt_decay": lambda step: jnp.maximum(step, max(warmup, 1)) ** -0.5,
         "rsqrt_normalized_decay": lambda step: jnp.maximum(step / max(warmup, 1), 1) ** -0.5,
         "decay_every": lambda step: config.decay_factor ** (step // config.steps_per_decay),

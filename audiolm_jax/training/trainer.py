@@ -87,8 +87,8 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Path, on_start: Ca
     init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
     state = _restore(resumed, steps.shapes) if resumed else steps.initial(init_key, problem.given_weights())
     rate = jax.jit(learning_rate(config.optimizer, config.train_steps))
-    on_start()
     logs.write_model_info(model_dir, steps.variables, steps.shapes.weights)
+    on_start()
 
     with (
         checkpoints.Writer(model_dir, problem.description, config.keep_checkpoints) as writer,
