@@ -53,24 +53,25 @@ def band(table: BiasTable) -> Tile:
     return copies[:, :-_BLOCK].reshape(-1, _BLOCK, length - 1)[..., _BLOCK - 1 :]
 
 
+def _added(total: Array, part: Array, column: int = 0) -> Array:
+    """`part` added in place, from a column on. Padding it instead would cost passes over all of `total`."""
+    before = total[..., : part.shape[-2], column : column + part.shape[-1]]
+    return jax.lax.dynamic_update_slice(total, before + part, (0,) * (total.ndim - 1) + (column,))
+
+
+def _near(rows: slice) -> tuple[int, int]:
+    """The first key that a block's tile covers, and that key's column in the tile."""
+    return max(0, rows.start - _BLOCK), max(0, _BLOCK - rows.start)
+
+
 def _blocks(query: Heads, key: Heads, tile: Tile) -> Iterator[tuple[slice, Array]]:
     """Each block of queries, with its scores against the keys up to its own end."""
     time = query.shape[2]
     for start in range(0, time, _BLOCK):
         rows = slice(start, min(start + _BLOCK, time))
+        (first_key, column), size = _near(rows), rows.stop - start
         scores = product("bhqd,bhkd->bhqk", query[:, :, rows], key[:, :, : rows.stop])
-        yield rows, scores + _moved(tile, start - _BLOCK, scores.shape[-2:])
-
-
-def _moved(x: Array, shift: int, shape: tuple[int, ...]) -> Array:
-    """x with its columns moved right by `shift`, then cut or padded with zeros to `shape`."""
-    edges = [(0, shape[0] - x.shape[-2], 0), (shift, shape[1] - x.shape[-1] - shift, 0)]
-    return jax.lax.pad(x, 0.0, [(0, 0, 0)] * (x.ndim - 2) + edges)
-
-
-def _added(total: Array, part: Array) -> Array:
-    """`part` added to the first columns, in place. Sums of padded parts would fuse into one slow loop."""
-    return jax.lax.dynamic_update_slice_in_dim(total, total[..., : part.shape[-1]] + part, 0, axis=-1)
+        yield rows, _added(scores, tile[:, :size, column : _BLOCK + size], first_key)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -105,8 +106,8 @@ def _backward(dtype: ComputeType, saved: tuple, grad: Heads) -> tuple[Heads, Hea
         weights = jnp.exp(scores - log_sum[:, :, rows])
         weight_grad = product("bhqd,bhkd->bhqk", grad[:, :, rows], value[:, :, : rows.stop])
         score_grad = weights * (weight_grad - mean_grad[:, :, rows])
-        near = max(0, rows.start - _BLOCK)
-        tile_grad += _moved(score_grad[..., near:].sum(0), near + _BLOCK - rows.start, tile.shape[-2:])
+        first_key, column = _near(rows)
+        tile_grad = _added(tile_grad, score_grad[..., first_key:].sum(0), column)
         weights, score_grad = weights.astype(dtype), score_grad.astype(dtype)
         query_grads.append(product("bhqk,bhkd->bhqd", score_grad, key[:, :, : rows.stop]))
         to_keys = product("bhdq,bhqk->bhdk", transposed(query[:, :, rows]), score_grad)

@@ -13,7 +13,6 @@ from jaxtyping import Float
 from audiolm_jax import sharding
 from audiolm_jax.runtime import ComputeType
 
-
 # XLA's CPU back end runs `by_rows` at the speed of memory only if it is left to compile the plain loop: not
 # handed to a library, split into a tree, or given float32 copies of the weights made ahead of the loop.
 CPU_MATVEC_OPTIONS = {
