@@ -47,7 +47,7 @@ def train(dtype: str) -> float:
 
 
 def decode(dtype: str) -> float:
-    """A token's time, with sampling and without the prefill: the difference of a long call and a short one."""
+    """A token's time, with sampling and without the prefill: a long call less a short one."""
     decoder, example = Decoder(jax.jit(lambda: Stage(_spec(dtype), nnx.Rngs(0)))()), _example()
     example["targets"] = example["targets"][: measure.KNOWN_FRAMES * LEVELS]
 

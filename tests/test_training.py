@@ -129,6 +129,14 @@ def test_a_warm_start_takes_the_weights_and_counts_from_zero(trained, records_di
     assert not (tmp_path / "b").exists()
 
 
+def test_adafactor_trains_and_resumes(records_dir, tmp_path):
+    flags = [*PERIODS, "--gin.OptimizerConfig.name=adafactor", "--gin.OptimizerConfig.factors=constant"]
+    for steps in (5, 40):
+        execute(train_command("fine", records_dir, tmp_path, steps, *flags, "--gin.LEARNING_RATE=0.1"))
+    first, *_, last = logs.read_metrics(tmp_path)
+    assert (last["step"], last["loss"] < first["loss"] - 0.1) == (40, True)
+
+
 def test_a_directory_is_not_resumed_with_another_model(trained, records_dir):
     config = (trained / "config.gin").read_text()
     with pytest.raises(UserError, match=r"layout was 'aligned' and is now 'paper'"):

@@ -9,7 +9,7 @@ import gin
 from audiolm_jax.errors import UserError, suggestion, validated
 from audiolm_jax.layers.transformer import TransformerConfig
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
-from audiolm_jax.pipeline.run import RunConfig
+from audiolm_jax.pipeline.run_config import RunConfig
 from audiolm_jax.pipeline.train import StageConfig, TrainJob
 from audiolm_jax.training.optimizers import OptimizerConfig
 from audiolm_jax.training.trainer import TrainerConfig

@@ -15,8 +15,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def execute(flags: argparse.Namespace) -> None:
     from audiolm_jax.data.corpus import scan
-    from audiolm_jax.pipeline.tokenize import DEFAULT_CODEC, DEFAULT_LEVELS, tokenize
-    from audiolm_jax.tokenizers.registry import load_codec
+    from audiolm_jax.pipeline.tokenize import tokenize
+    from audiolm_jax.tokenizers.registry import DEFAULT_CODEC, DEFAULT_LEVELS, load_codec
     from audiolm_jax.tokenizers.semantic import load_semantic
 
     corpus, levels = scan(flags.audio), DEFAULT_LEVELS if flags.levels is None else flags.levels

@@ -27,7 +27,7 @@ class Request:
 
 
 def _for_decoding(stage: Stage) -> Stage:
-    """A narrow stage gains no speed from bfloat16, whose rounding would let a batch's size change its draws."""
+    """A narrow stage gains no speed from bfloat16, whose rounding lets a batch's size change its draws."""
     if stage.spec.network.width > _NARROW:
         return stage
     return with_weights(

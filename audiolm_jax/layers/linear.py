@@ -31,7 +31,7 @@ def product(formula: str, left: Array, right: Array) -> Array:
 def by_rows(
     x: Float[Array, "... rows inputs"], matrix: Float[Array, "... outputs inputs"]
 ) -> Float[Array, "... rows outputs"]:
-    """x @ matrix.T. For a single row, a CPU's library would spend longer repacking the matrix than using it."""
+    """x @ matrix.T. For one row, a CPU's library would spend longer repacking the matrix than using it."""
     in_general = functools.partial(product, "...ri,...oi->...ro", x, matrix)
     if x.shape[-2] > 1:
         return in_general()

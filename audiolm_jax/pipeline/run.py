@@ -8,9 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, NamedTuple
-
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import ClassVar, NamedTuple
 
 from audiolm_jax import atomic
 from audiolm_jax.data import spoken_grammar
@@ -21,7 +19,8 @@ from audiolm_jax.models.layout import StageName
 from audiolm_jax.pipeline import costs, samples
 from audiolm_jax.pipeline.export import export
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig, fit_semantic
-from audiolm_jax.pipeline.tokenize import DEFAULT_CODEC, DEFAULT_LEVELS, corpus_fingerprint, tokenize
+from audiolm_jax.pipeline.run_config import RunConfig
+from audiolm_jax.pipeline.tokenize import corpus_fingerprint, tokenize
 from audiolm_jax.pipeline.train import TrainJob, prepare, train
 from audiolm_jax.storage import bundles, checkpoints, documents, records
 from audiolm_jax.tokenizers.registry import load_codec
@@ -33,16 +32,6 @@ RECORDS, MODELS = "records", "models"
 _MANIFEST = "run.json"
 
 Jobs = Mapping[StageName, tuple[TrainJob, str]]
-
-
-@dataclasses.dataclass(frozen=True)
-class RunConfig:
-    semantic: SemanticConfig
-    codec: str = DEFAULT_CODEC
-    levels: PositiveInt = DEFAULT_LEVELS
-    corpus_clips: Annotated[int, Field(ge=3, le=spoken_grammar.MOST_CLIPS)] = 182  # of the built-in corpus
-    top_k: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (0, 0, 0)  # each stage's, in the bundle
-    sample_seconds: Annotated[float, Field(ge=1, le=600)] = 10
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,6 @@ from audiolm_jax.tokenizers.semantic import SemanticTokenizer
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CODEC, DEFAULT_LEVELS = "kyutai/mimi", 12
 _SHARD_SECONDS, _MOST_SHARDS = 300, 2048
 _CPU_GROUP_SECONDS, _ACCELERATOR_GROUP_SECONDS = 60, 1200  # audio held at once, to be batched by length
 

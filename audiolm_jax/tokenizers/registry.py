@@ -11,6 +11,8 @@ from audiolm_jax.tokenizers.interfaces import Codec, Encoder
 from audiolm_jax.tokenizers.mimi import Mimi
 from audiolm_jax.tokenizers.w2v_bert import W2vBert
 
+DEFAULT_CODEC, DEFAULT_LEVELS = "kyutai/mimi", 12
+
 CODECS: dict[str, Callable[[Pretrained], Codec]] = {"mimi": Mimi}
 ENCODERS: dict[str, Callable[[Pretrained, int, runtime.ComputeType], Encoder]] = {"wav2vec2-bert": W2vBert}
 
