@@ -39,7 +39,7 @@ class Task:
         # A short segment is drawn whole and a long one in part, so these odds weigh all seconds alike.
         self._odds = {split: np.cumsum(records.lengths(split).clip(min=self._crop)) for split in SPLITS}
         self._tiles = {
-            split: np.cumsum(np.append(0, -(-records.lengths(split) // self._crop))) for split in SPLITS
+            split: np.pad(-(-records.lengths(split) // self._crop), (1, 0)).cumsum() for split in SPLITS
         }
 
     def _example(self, split: Split, segment: int, start: int) -> Example:
