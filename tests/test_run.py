@@ -183,6 +183,13 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
     changed = {path.relative_to(copy).parts[0] for path, _ in files(copy).items() - before.items()}
     assert changed == {"models", "bundle", "samples"}
 
+    old = Parts(copy / "bundle").manifest.stages["fine"]
+    shutil.rmtree(copy / "models/fine")
+    execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}", "--gin.RANDOM_SEED=1"])
+    new = Parts(copy / "bundle").manifest.stages["fine"]
+    assert new.step == old.step
+    assert new.fingerprint != old.fingerprint
+
 
 def test_the_paper_layout_goes_from_training_to_audio_of_exact_length(out, clip, tmp_path):
     for name in STAGES:

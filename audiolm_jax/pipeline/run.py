@@ -113,7 +113,7 @@ class _Run:
             yield _Step("fit-semantic", estimate.fit(), self._fit)
         if not (self._records / records.INDEX).exists():
             yield _Step("tokenize", estimate.tokenize(), self._tokenize)
-        jobs, final_steps = [job for job, _ in self._jobs.values()], {}
+        jobs, final_steps, outdated = [job for job, _ in self._jobs.values()], {}, False
         for name, (job, config_text) in self._jobs.items():
             latest = checkpoints.latest(job.model_dir)
             done = latest.step if latest else 0
@@ -121,11 +121,12 @@ class _Run:
             if latest:
                 prepare(job)  # refuses another model now, and even if there is nothing left to train
             if done < final_steps[name]:
+                outdated = True  # also where a stage is trained anew, to the step that the bundle has
                 cost = estimate.train(job, final_steps[name] - done)
                 yield _Step(f"train {name}", cost, functools.partial(train, job, config_text))
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
         wanted = list(zip(final_steps.values(), config.top_k, strict=True))
-        outdated = [(stage.step, stage.sampling.top_k) for stage in bundled.values()] != wanted
+        outdated |= [(stage.step, stage.sampling.top_k) for stage in bundled.values()] != wanted
         if outdated:
             yield _Step("export", estimate.export(jobs), self._export)
         if outdated or not all((self._samples / name).exists() for name in samples.NAMES):
