@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from pathlib import Path
+from pathlib import PurePath
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -15,11 +16,20 @@ from jaxtyping import Float
 
 from audiolm_jax import atomic, timegrid
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import AnyPath, location
 
 Wave = Float[np.ndarray, "samples"]
-AnyPath = str | os.PathLike[str]
+Source = AnyPath | io.BytesIO  # a file, or what one holds
 
 _BLOCK = 1 << 16  # samples
+# A failing disk or connection is none of these: a corpus must not lose a good file to it.
+_FAULTS_OF_THE_FILE = (
+    av.FFmpegError,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 _ENCODINGS = {  # suffix: container, codec, and a rate if it does not take every one
     ".wav": ("wav", "pcm_s16le", None),
     ".flac": ("flac", "flac", None),
@@ -31,7 +41,7 @@ _ENCODINGS = {  # suffix: container, codec, and a rate if it does not take every
 
 
 class UnreadableAudio(UserError):
-    def __init__(self, path: AnyPath, reason: str) -> None:
+    def __init__(self, path: Source, reason: str) -> None:
         super().__init__(f"Cannot read {path} as audio: {reason}.")
         self.reason = reason
 
@@ -70,19 +80,21 @@ def as_wave(wave: np.ndarray) -> Wave:
 
 
 @contextlib.contextmanager
-def _opened(path: AnyPath) -> Iterator[av.container.InputContainer]:
+def _opened(path: Source) -> Iterator[av.container.InputContainer]:
     # FFmpeg gets an open file and no protocols: neither a name nor a playlist can point it elsewhere.
     try:
-        with Path(path).open("rb") as file:
-            if not file.peek(1):
+        file: IO[Any] = path if isinstance(path, io.BytesIO) else location(path).open("rb")
+        with file:
+            if not file.read(1):
                 raise UnreadableAudio(path, "the file is empty")
+            file.seek(0)
             options = {"protocol_whitelist": "none"}
             with av.open(file, "r", options=options) as container:
                 if not container.streams.audio:
                     raise UnreadableAudio(path, "it has no audio stream")
                 yield container
-    except (av.FFmpegError, OSError) as error:
-        raise UnreadableAudio(path, str(error.strerror).lower()) from error
+    except _FAULTS_OF_THE_FILE as error:
+        raise UnreadableAudio(path, str(error.strerror or "no such file").lower()) from error
 
 
 def _mono_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Wave]:
@@ -103,7 +115,7 @@ def _resampled(blocks: Iterable[Wave], source_rate: int, target_rate: int) -> It
     yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def stream_audio(path: AnyPath, sample_rate: int | None = None) -> Iterator[Clip]:
+def stream_audio(path: Source, sample_rate: int | None = None) -> Iterator[Clip]:
     """A file in consecutive blocks, at `sample_rate` or else at the file's own."""
     empty = True
     with _opened(path) as container:
@@ -123,8 +135,12 @@ def stream_audio(path: AnyPath, sample_rate: int | None = None) -> Iterator[Clip
 
 def read_clip(path: AnyPath, sample_rate: int | None = None, seconds: float | None = None) -> Clip:
     """A file, or its first `seconds`, of which it then decodes little more."""
+    return joined(stream_audio(path, sample_rate), seconds)
+
+
+def joined(stream: Iterable[Clip], seconds: float | None = None) -> Clip:
     blocks, samples, limit = [], 0, None
-    for block in stream_audio(path, sample_rate):
+    for block in stream:
         blocks.append(block.wave)
         samples += len(block.wave)
         limit = None if seconds is None else timegrid.frames_within(seconds, block.sample_rate)
@@ -147,9 +163,9 @@ def duration(path: AnyPath) -> float:
 
 
 def require_writable(path: AnyPath) -> None:
-    if Path(path).suffix.lower() not in _ENCODINGS:
+    if PurePath(path).suffix.lower() not in _ENCODINGS:
         raise UserError(f"Cannot write audio to {path}: the name must end in one of {', '.join(_ENCODINGS)}.")
-    if Path(path).is_dir():
+    if location(path).is_dir():
         raise UserError(f"Cannot write audio to {path}: it is a folder.")
 
 
@@ -157,11 +173,11 @@ def write_audio(path: AnyPath, wave: Wave, sample_rate: int) -> None:
     """Writes the format that the suffix names. Samples beyond [-1, 1] are clipped."""
     require_writable(path)
     wave = as_wave(wave)
-    container_name, codec, fixed_rate = _ENCODINGS[Path(path).suffix.lower()]
+    container_name, codec, fixed_rate = _ENCODINGS[PurePath(path).suffix.lower()]
     rate = fixed_rate or sample_rate
     blocks = (wave[start : start + _BLOCK] for start in range(0, len(wave), _BLOCK))
     with (
-        atomic.new_file(Path(path)) as draft,
+        atomic.new_file(location(path)) as draft,
         draft.open("w+b") as file,
         av.open(file, "w", container_name) as container,
     ):

@@ -1,24 +1,58 @@
-"""Paths as users type them, and the folders of shipped files."""
+"""Paths as users type them, on a disk or in a bucket, and the folders of shipped files."""
 
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BeforeValidator
+import fsspec.config
+from etils import epath
+from pydantic import PlainValidator
 
 from audiolm_jax.errors import UserError
 
+# Keep to the methods that both have, and never pass one to Path(), which makes gs://a a local folder.
+Location: TypeAlias = Path | epath.Path
+AnyPath = str | os.PathLike[str]
 
-def local_path(typed: str | os.PathLike[str]) -> Path:
-    """Expands ~, which shells leave alone after `=`. Path would turn gs://a into a local folder "gs:"."""
-    text = os.fspath(typed) if isinstance(typed, os.PathLike) else str(typed)
+# Left alone, epath would import TensorFlow to reach a bucket, and gcsfs would answer from listings that it
+# had cached, in which another host's files are missing. Orbax and TFDS go through both.
+os.environ.setdefault("EPATH_USE_TF", "0")
+fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
+
+def in_bucket(path: AnyPath) -> bool:
+    return str(path).startswith("gs://")
+
+
+def _text(typed: AnyPath) -> str:
+    return os.fspath(typed) if isinstance(typed, os.PathLike) else str(typed)  # gin reads 2027 as a number
+
+
+def local_path(typed: AnyPath) -> Path:
+    """Expands ~, which shells leave alone after `=`."""
+    text = _text(typed)
     if not text or re.match(r"\w+://", text):
-        raise UserError(f"{text!r} is not a local path. Copy the files to a disk, or mount the bucket.")
+        raise UserError(f"{text!r} is not a local path. Copy the files to a disk.")
     return Path(text).expanduser()
 
 
-LocalPath = Annotated[Path, BeforeValidator(local_path)]
+def location(typed: AnyPath) -> Location:
+    text = _text(typed)
+    # gcsfs and Orbax read these signs as patterns, generations and queries.
+    if re.fullmatch(r"gs://[a-z0-9][\w.-]*(/[^*?#\[\]]*)?", text):
+        return epath.Path(text)
+    if re.match(r"\w+://", text):
+        raise UserError(f"{text!r} is neither a local path nor gs://BUCKET/PATH with none of * ? # [ ].")
+    return local_path(text)
+
+
+def resolved(path: Location) -> Location:
+    """epath's own `resolve` and `absolute` put the working directory in front of gs://."""
+    return path if in_bucket(path) else Path(path).resolve()
+
+
+TypedLocation = Annotated[Location, PlainValidator(location)]
 
 
 def shipped(name: Literal["gin", "data"]) -> Path:
@@ -26,3 +60,7 @@ def shipped(name: Literal["gin", "data"]) -> Path:
     package = Path(__file__).resolve().parent
     installed = package / "shipped"
     return (installed if installed.is_dir() else package.parent) / name
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("AUDIOLM_CACHE", "~/.cache/audiolm_jax")).expanduser() / name

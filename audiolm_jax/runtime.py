@@ -1,10 +1,15 @@
 """What depends on the machine."""
 
+import functools
 import re
+import timeit
 from pathlib import Path
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
+
+from audiolm_jax import paths, slices
 
 ComputeType = Literal["float32", "bfloat16"]
 
@@ -21,8 +26,20 @@ def fastest_compute_type() -> ComputeType:
     return "float32"
 
 
+@functools.cache
+def peak_flops() -> float:
+    """Of one device: as its maker rates it if that is known, or else as one matrix product measures it."""
+    for chip in slices.CHIPS.values():
+        if jax.local_devices()[0].device_kind in chip.kinds:
+            return chip.flops
+    size = 1024 if on_cpu() else 8192
+    x = jnp.ones((size, size), fastest_compute_type())
+    product = jax.jit(lambda x: jnp.matmul(x, x.T, preferred_element_type=jnp.float32))
+    return 2 * size**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=8))
+
+
 def enable_compilation_cache() -> None:
     """Keeps compiled programs between processes, unless the user has set up JAX's cache already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache/audiolm_jax/xla"))
+        jax.config.update("jax_compilation_cache_dir", str(paths.cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

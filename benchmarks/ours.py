@@ -15,7 +15,8 @@ from audiolm_jax.models.layout import Example, TokenLayout
 from audiolm_jax.models.stage import Stage, StageSpec
 from audiolm_jax.runtime import ComputeType
 from audiolm_jax.storage.records import Stream
-from audiolm_jax.training.trainer import TrainerConfig, make_steps
+from audiolm_jax.training.config import TrainerConfig
+from audiolm_jax.training.steps import make_steps
 from benchmarks import measure
 from benchmarks.measure import CODES, FRAMES, LEVELS, UNITS
 

@@ -1,8 +1,10 @@
 """Small things for tests to work on: audio, random tokenizers, stages and commands."""
 
+import os
 import subprocess
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,8 +15,10 @@ from audiolm_jax.layers.transformer import TransformerConfig
 from audiolm_jax.layers.weights import weights_of, with_weights
 from audiolm_jax.models.layout import STAGES, STREAMS, TokenLayout
 from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.storage import checkpoints
 from audiolm_jax.storage.records import Stream
 
+ROOT = Path(__file__).parents[1]
 VARIANTS = [(stage, layout) for stage in STAGES for layout in ("paper", "aligned")]
 
 SMALLEST = [
@@ -129,6 +133,15 @@ def train_command(stage, records, model_dir, steps, *more):
     files = [f"--gin_file={name}.gin" for name in (f"models/{stage}", "sizes/tiny", "runs/pretrain")]
     places = [f"--gin.RECORDS_DIR={records}", f"--gin.MODEL_DIR={model_dir}", f"--gin.TRAIN_STEPS={steps}"]
     return ["train", *files, *places, *SMALLEST, *more]
+
+
+def weights(model_dir, step=None):
+    return checkpoints.find(model_dir, step).read("weights")
+
+
+def with_faults(**variables):
+    """The environment in which --import_module=faults does what the variables say."""
+    return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | {k: str(x) for k, x in variables.items()}
 
 
 def in_new_process(*arguments, **options):

@@ -1,24 +1,55 @@
+import contextlib
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
+
+import emulator
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 # Compiling is most of these tests' time, and LLVM's optimisations are a third of that.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters take half the time
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # One cache for this run and the processes that it starts, and none from earlier runs.
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+# Before any library is imported, so that none can look for the real Cloud Storage.
+_servers = contextlib.ExitStack()
+os.environ |= emulator.environment(_servers.enter_context(emulator.running()))
+os.environ["AUDIOLM_CACHE"] = _servers.enter_context(tempfile.TemporaryDirectory())
 
 import pytest  # noqa: E402
 import tensorflow_datasets as tfds  # noqa: E402
 from builders import small_encoder, small_mimi, write_corpus  # noqa: E402
 
 from audiolm_jax.cli.main import execute  # noqa: E402
+from audiolm_jax.paths import location  # noqa: E402
+from benchmarks import made_up_records  # noqa: E402
 
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
+
+
+def pytest_unconfigure():
+    _servers.close()
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return location(f"gs://{emulator.BUCKET}/{tmp_path.name}")
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def anywhere(request, tmp_path, bucket):
+    return tmp_path / "there" if request.param == "disk" else bucket
+
+
+@pytest.fixture(scope="session")
+def paper_records(tmp_path_factory):
+    return made_up_records.write(tmp_path_factory.mktemp("paper"), seconds=[40, 12, 3], shards=2)
 
 
 @pytest.fixture(scope="session")

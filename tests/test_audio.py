@@ -88,7 +88,7 @@ def hour(tmp_path_factory):
 
 def test_a_click_an_hour_in_lands_at_its_time_in_both_streams(hour):
     found, steps = [], 0
-    for piece in segments.cut(hour, GRID):
+    for piece in segments.cut(audio.stream_audio(hour), GRID):
         assert (piece.offset, piece.steps <= segments.LONGEST_SECONDS * GRID) == (steps, True)
         steps += piece.steps
         if piece.clip.wave.any():
@@ -99,7 +99,7 @@ def test_a_click_an_hour_in_lands_at_its_time_in_both_streams(hour):
 
 def test_an_hour_takes_the_memory_of_a_few_segments(hour):
     tracemalloc.start()
-    assert sum(1 for _ in segments.cut(hour, GRID)) >= 30
+    assert sum(1 for _ in segments.cut(audio.stream_audio(hour), GRID)) >= 30
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * segments.LONGEST_SECONDS * 11025 * 4
@@ -108,5 +108,7 @@ def test_an_hour_takes_the_memory_of_a_few_segments(hour):
 def test_long_files_are_cut_where_they_are_quiet(tmp_path):
     wave = tone(15, 8000) / 2
     wave[round(8.6 * 8000) : 9 * 8000] = 0
-    first, _ = segments.cut(write_wav(tmp_path / "a.wav", [wave], 8000), GRID, longest_seconds=10)
+    first, _ = segments.cut(
+        audio.stream_audio(write_wav(tmp_path / "a.wav", [wave], 8000)), GRID, longest_seconds=10
+    )
     assert 8.6 < first.steps / GRID < 9

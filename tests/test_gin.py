@@ -94,7 +94,13 @@ def test_flags_win_over_files_and_later_over_earlier(job_of):
         ("--gin.MIXTURE_OR_TASK_NAME=fine", "coarse model cannot train on the fine task"),
         ("--gin.TransformerConfig.heads=5", "cannot be split into 5 heads"),
         ("--gin.OptimizerConfig.factors=constant*rsqrt", "no learning-rate factor 'rsqrt'"),
-        ("--gin.MODEL_DIR=gs://bucket/x", "not a local path"),
+        ("--gin.MODEL_DIR=s3://bucket/x", "neither a local path nor gs://"),
+        ("--gin.MODEL_DIR=gs://bucket/run#2", "none of"),
+        ("--gin.RECORDS_DIR={'a': 1, 'b': 0}", "greater than 0"),
+        ("--gin.TrainerConfig.num_partitions=3", "does not divide the 4 heads"),
+        ("--gin.TrainerConfig.keep_period=300", "multiple of checkpoint_period"),
+        ("--gin.TrainerConfig.logical_axis_rules=[('embd', 'data')]", "Did you mean embed"),
+        ("--gin.TrainerConfig.logical_axis_rules=[('embed', 'x')]", "no mesh axis 'x'"),
         ("--gin_file=sizes/tyni.gin", "Did you mean sizes/tiny.gin"),
         ("--gin_bindings=BATCH_SIZE = (1,", "left open"),
         ("--gin_bindings=BATCH_SIZE 4", "Cannot read 'BATCH_SIZE 4'"),
@@ -144,6 +150,7 @@ def test_in_a_run_a_stage_s_scope_reaches_that_stage_alone(run_of, recipe):
         ("--gin.fine/RunConfig.levels=8", "nothing uses it"),
         ("--gin.MODEL_DIR=x", "takes no MODEL_DIR"),
         ("--recipe=tyni", "demo, tiny"),
+        ("--gin_file=models/coarse.gin", "no file of a single one"),
     ],
 )
 def test_a_run_refuses_what_it_would_not_apply(run_of, flag, message):

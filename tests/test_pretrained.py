@@ -6,7 +6,7 @@ from references import check_codec, check_features
 
 import audiolm_jax
 from audiolm_jax.data import spoken_grammar
-from audiolm_jax.data.corpus import scan, transcript
+from audiolm_jax.data.corpus import scan
 from audiolm_jax.data.grammar import Grammar
 
 
@@ -21,9 +21,9 @@ def recordings(tmp_path_factory):
 def test_each_voice_speaks_sentences_of_the_grammar(recordings):
     assert {recording.speaker for recording in recordings} == set(spoken_grammar.VOICES)
     for recording in recordings:
-        words = transcript(recording.path).lower().replace(".", "").split()
+        words = recording.read().transcript.lower().replace(".", "").split()
         assert set(words) <= Grammar().words
-        assert 1.5 < len(words) / recording.seconds < 4.5
+        assert 1.5 < len(words) / recording.seconds() < 4.5
 
 
 def test_no_sentence_comes_twice():

@@ -1,5 +1,7 @@
 import collections
+import itertools
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,15 +12,17 @@ from builders import melody, small_mimi, write_corpus
 from audiolm_jax import audio, load_codec
 from audiolm_jax.cli.main import execute
 from audiolm_jax.data import loader
-from audiolm_jax.data.corpus import scan, transcript
+from audiolm_jax.data.corpus import scan
 from audiolm_jax.data.seqio_tasks import register_tasks
 from audiolm_jax.data.statistics import unigram, unigram_loss
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.layout import END, STAGES
+from audiolm_jax.storage import riegeli
 from audiolm_jax.storage.records import SPLITS, Records, dataset_folder
 from audiolm_jax.tokenizers.mimi import Mimi
 from audiolm_jax.tokenizers.semantic import load_semantic
+from benchmarks import made_up_records
 
 
 @pytest.fixture
@@ -117,9 +121,13 @@ def test_many_speakers_are_held_out_whole(tmp_path):
             audio.write_audio(tmp_path / f"{speaker}-7-{take}.flac", melody(0.1, 8000), 8000)
         lines = f"{speaker}-7-0 FIRST\r\n{speaker}-7-1  SECOND ONE\r\n"
         (tmp_path / f"{speaker}-7.trans.txt").write_text(lines, encoding="utf-8-sig")
-    train, held_out = ({r.speaker for r in split} for split in scan(tmp_path).splits.values())
+    splits = scan(tmp_path).splits.values()
+    train, held_out = ({r.speaker for r in split} for split in splits)
     assert (len(train), len(held_out), train & held_out) == (23, 2, set())
-    assert [transcript(tmp_path / f"3-7-{take}.flac") for take in range(2)] == ["FIRST", "SECOND ONE"]
+    assert [r.read().transcript for split in splits for r in split if r.speaker == "3"] == [
+        "FIRST",
+        "SECOND ONE",
+    ]
 
 
 def test_crops_last_30_10_and_3_seconds(tokenize, tmp_path):
@@ -141,8 +149,7 @@ def test_both_streams_are_cropped_at_one_time_and_seconds_are_drawn_evenly(recor
         for at, length in enumerate(records.lengths("train"))
         for start in range(length)
     }
-    for index in range(2000):
-        example = task.draw("train", 0, index)
+    for example in task.draws("train", 0, range(2000)):
         at, start = crops[tuple(example["targets"])]
         told = task.tokens.source.codes(example["conditioning"][1:-2]).ravel()
         np.testing.assert_array_equal(
@@ -156,7 +163,10 @@ def test_both_streams_are_cropped_at_one_time_and_seconds_are_drawn_evenly(recor
 def test_a_batch_depends_on_its_seed_and_step_alone(records_dir):
     task = Task(Records(records_dir), "fine", crop_seconds=1)
     from_start, from_later, other_seed = (
-        [batch["targets"].tolist() for batch in loader.training_batches(task, 4, seed, steps)]
+        [
+            batch["targets"].tolist()
+            for batch in loader.RecordsFeed(task, seed).batches(steps, loader.Share(range(4), 4))
+        ]
         for seed, steps in ((0, range(6)), (0, range(4, 6)), (1, range(4, 6)))
     )
     assert from_start[4:] == from_later != other_seed
@@ -168,7 +178,9 @@ def test_the_unigram_loss_is_that_of_counted_frequencies(records_dir):
     task, codes = Task(records, "fine"), [np.array(x)[:, 4:] for x in all_tokens(records, "acoustic")]
     counts = np.array([np.bincount(level, minlength=32) + 1 for level in np.concatenate(codes[:4]).T])
     expected = -np.log(counts / counts.sum(1, keepdims=True))[[0, 1], codes[4]].mean()
-    assert unigram_loss(task, unigram(task), task.tiles("validation", 100)) == pytest.approx(expected)
+    assert unigram_loss(
+        task.tokens, unigram(task.tokens, task.tiles("train", 100)), task.tiles("validation", 100)
+    ) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("layout", ["paper", "aligned"])
@@ -197,3 +209,37 @@ def test_seqio_draws_new_crops_each_epoch_and_serves_a_stock_decoder(records_dir
         scored = example["decoder_target_tokens"][example["decoder_loss_weights"] == 1]
         assert (scored[-1], len(scored) % 4) == (END, 1)
         assert scored[:-1].min() >= 2 + 16
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_segments_of_any_length_read_back_across_block_headers(anywhere, seed):
+    seconds = np.random.default_rng(seed).integers(1, 121, 12).tolist()
+    records, rng = Records(made_up_records.write(anywhere, seconds, seed=seed)), np.random.default_rng(seed)
+    for name, rate, levels in (("semantic", 25, 1), ("acoustic", 50, 12)):
+        for at, length in enumerate(seconds):
+            np.testing.assert_array_equal(
+                records.tokens(name, "train", at), rng.integers(1024, size=(length * rate, levels))
+            )
+
+
+def test_positions_at_the_very_edges_of_blocks():
+    content = np.random.default_rng(0).bytes(3 * 65512)
+    file = b"".join(bytes(24) + content[at : at + 65512] for at in range(0, len(content), 65512))
+    edges = [0, 1, 65511, 65512, 65513, 131023, 131024, 131025, len(content)]
+    for start, stop in itertools.combinations(edges, 2):
+        span = riegeli.span("", start, stop)
+        assert riegeli.without_block_headers(file[span.start : span.stop], span.start) == content[start:stop]
+
+
+def test_a_damaged_shard_is_named_and_tokenize_makes_it_again(tokenize, corpus_dir, records_dir, tmp_path):
+    records = Records(shutil.copytree(records_dir, tmp_path / "records"))
+    span = records.place("acoustic", "train", 0).span
+    content = bytearray(Path(span.path).read_bytes())
+    content[span.start] ^= 1
+    Path(span.path).write_bytes(content)
+    with pytest.raises(UserError, match=f"{span.path} is missing or damaged"):
+        records.tokens("acoustic", "train", 0)
+    Path(span.path).unlink()
+    assert all_tokens(tokenize(corpus_dir, records.root), "acoustic") == all_tokens(
+        Records(records_dir), "acoustic"
+    )

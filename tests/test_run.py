@@ -17,11 +17,10 @@ from audiolm_jax.cli.main import execute
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation.parts import Parts
-from audiolm_jax.layers.weights import with_weights
 from audiolm_jax.models.layout import STAGES
 from audiolm_jax.models.stage import Stage
 from audiolm_jax.pipeline import samples
-from audiolm_jax.pipeline.train import stored_spec, stored_weights
+from audiolm_jax.pipeline.train import stored_spec
 from audiolm_jax.storage import checkpoints
 from audiolm_jax.storage.records import Records
 
@@ -115,7 +114,7 @@ def test_acoustic_generation_says_the_clip_again(out, model, clip):
 @pytest.mark.parametrize("name", STAGES)
 def test_exported_equals_trained(out, name):
     checkpoint, task = checkpoints.find(out / "models" / name), Task(Records(out / "records"), name)
-    trained = with_weights(Stage.shapes_only(stored_spec(checkpoint)), stored_weights(checkpoint))
+    trained = Stage.of(stored_spec(checkpoint), checkpoint.read("weights"))
     batch, logits = task.tokens.batch(task.tiles("train", 1), 1), jax.jit(Stage.target_logits)
     np.testing.assert_array_equal(logits(Parts(out / "bundle").stage(name), batch), logits(trained, batch))
 
@@ -167,6 +166,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
             execute([*command, f"--out={copy}", flag])
     assert files(copy) == before
 
+    caplog.clear()
     with caplog.at_level(logging.INFO, "audiolm_jax"):
         execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}"])
     assert [line[:18].strip() for line in caplog.messages[0].splitlines()[1:]] == [
@@ -185,7 +185,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
 
     old = Parts(copy / "bundle").manifest.stages["fine"]
     shutil.rmtree(copy / "models/fine")
-    execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}", "--gin.RANDOM_SEED=1"])
+    execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}", "--gin.fine/RANDOM_SEED=1"])
     new = Parts(copy / "bundle").manifest.stages["fine"]
     assert new.step == old.step
     assert new.fingerprint != old.fingerprint
@@ -209,12 +209,35 @@ def test_the_paper_layout_goes_from_training_to_audio_of_exact_length(out, clip,
     np.testing.assert_array_equal(result.codes[:25], Records(out / "records").tokens("acoustic", "train", 0))
 
 
+def test_bundles_of_some_stages_do_what_those_can(out, model, clip, tmp_path):
+    def bundle(*names):
+        execute(
+            [
+                "export",
+                *(str(out / "models" / n) for n in names),
+                f"--step={STEPS}",
+                f"--out={tmp_path / names[0]}",
+            ]
+        )
+        return audiolm_jax.load(tmp_path / names[0])
+
+    coarse = bundle("coarse")
+    said, whole = (each.generate(semantic_from=clip, seed=2) for each in (coarse, model))
+    np.testing.assert_array_equal(said.codes, whole.codes[:, :4])
+    with pytest.raises(UserError, match="no semantic stage"):
+        coarse.generate()
+    assert bundle("semantic", "coarse").generate(clip, seconds=1).codes.shape == (38, 4)
+    with pytest.raises(UserError, match="no coarse stage"):
+        bundle("fine")
+    assert not (tmp_path / "fine/semantic_tokenizer").exists()
+
+
 def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semantic_dir, tmp_path):
     semantic, coarse, fine = (str(out / "models" / name) for name in STAGES)
     execute(train_command("semantic", records_dir, tmp_path / "other", 1))
     other_codec = small_mimi(tmp_path / "codec", seed=1)
     for arguments, cause in [
-        ([semantic, coarse], "Missing: fine"),
+        ([semantic, coarse, "--step=7"], f"no checkpoint of step 7, only of {STEPS}"),
         ([semantic, coarse, fine, fine], "both fine stages"),
         ([semantic, coarse, str(tmp_path)], "holds no checkpoint"),
         ([str(tmp_path / "other"), coarse, fine], "different semantic tokenizers"),
@@ -286,5 +309,5 @@ def test_bad_folders_leave_nothing_behind(command, tmp_path):
 
 def test_an_error_is_one_sentence_and_a_failing_exit(tmp_path):
     result = in_new_process("generate", "nowhere", "--out=a.wav", cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (1, "")
+    assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == "audiolm: Cannot open nowhere as bundle: there is no such folder.\n"

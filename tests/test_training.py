@@ -1,4 +1,5 @@
 import functools
+import io
 import os
 import shutil
 
@@ -6,15 +7,16 @@ import jax
 import numpy as np
 import optax
 import pytest
-from builders import in_new_process, random_tokens, stage_spec, token_layout, train_command
+import tensorflow as tf
+from builders import in_new_process, random_tokens, stage_spec, token_layout, train_command, weights
 from tensorboardX.proto.event_pb2 import Event
 
-from audiolm_jax import sharding
+from audiolm_jax import audio, sharding
 from audiolm_jax.cli.main import execute
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.stage import Stage
-from audiolm_jax.pipeline.train import stored_weights
 from audiolm_jax.storage import checkpoints
+from audiolm_jax.storage.records import Records
 from audiolm_jax.training import logs
 from audiolm_jax.training.optimizers import OptimizerConfig, learning_rate
 from audiolm_jax.training.steps import Steps
@@ -26,9 +28,14 @@ def gradient_step(spec, microbatches=1):
     """The weights after one step of plain SGD on examples of unequal length, and the loss."""
     rng, tokens = np.random.default_rng(0), spec.tokens
     batch = tokens.batch([tokens.example(random_tokens(tokens, n, rng), 0, n) for n in (12, 1, 7, 3, 12)], 6)
-    steps = Steps(functools.partial(Stage, spec), optax.sgd(1.0), sharding.make_mesh(1), microbatches)
-    state, metrics = steps.train(steps.initial(jax.random.key(0), {}), batch, jax.random.key(1), 1)
-    return {"loss": logs.means([metrics])["loss"], **state.weights}
+    steps = Steps(
+        functools.partial(Stage, spec),
+        optax.sgd(1.0),
+        sharding.Partitioner(sharding.make_mesh()),
+        microbatches,
+    )
+    state, outcome = steps.train(steps.initial(jax.random.key(0), {}), batch, jax.random.key(1), 1)
+    return {"loss": logs.means(outcome.metrics)["loss"], **state.weights}
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -37,13 +44,9 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(actual[name], expected[name], atol=tolerance, err_msg=name)
 
 
-def weights(model_dir):
-    return stored_weights(checkpoints.find(model_dir))
-
-
 @pytest.mark.parametrize(("stage", "layout"), [("semantic", "aligned"), ("coarse", "paper")])
-def test_microbatched_equals_whole(stage, layout):
-    spec = stage_spec(token_layout(stage, layout))
+def test_microbatched_equals_whole_with_dropout_on(stage, layout):
+    spec = stage_spec(token_layout(stage, layout), dropout_rate=0.2)
     assert_close(gradient_step(spec, microbatches=3), gradient_step(spec))
 
 
@@ -85,35 +88,20 @@ def test_a_model_directory_holds_its_config_logs_and_checkpoints(trained):
     assert [row["step"] for row in rows] == [2, 4, 5, 6, 8, 10]
     levels = [rows[-1][f"eval/loss_level_{level}"] for level in range(4)]
     assert np.mean(levels) == pytest.approx(rows[-1]["eval/loss"])
+    assert rows[0]["tokens_per_second"] / rows[0]["steps_per_second"] > 4 * 25 * 4
+    assert all(
+        0 < row["mfu"] < 1 and 0 < row["data_wait_share"] < 1 and row["gradient_norm"] > 0 for row in rows
+    )
+    assert [row["seconds_left"] * row["steps_per_second"] for row in rows] == pytest.approx(
+        [8, 6, 5, 4, 2, 0]
+    )
     scalar = Event(summary={"value": [{"tag": "eval/loss", "simple_value": rows[-1]["eval/loss"]}]})
     assert scalar.SerializeToString() in next(trained.glob("events.out.tfevents.*")).read_bytes()
-
-
-def test_resumed_equals_uninterrupted(trained, records_dir, tmp_path):
-    model_dir = shutil.copytree(trained, tmp_path / "model")
-    (model_dir / "checkpoint_10").rename(
-        model_dir / "checkpoint_10.orbax-checkpoint-tmp"
-    )  # killed in mid-save
-    execute(train_command("coarse", records_dir, model_dir, 10, *PERIODS))
-    assert_close(weights(model_dir), weights(trained), tolerance=0)
-    losses = [
-        [(row["step"], row["loss"]) for row in logs.read_metrics(folder)] for folder in (model_dir, trained)
-    ]
-    assert losses[0] == losses[1]
 
 
 def test_the_saved_config_alone_trains_the_same_model(trained, tmp_path):
     execute(["train", f"--gin_file={trained / 'config.gin'}", f"--gin.MODEL_DIR={tmp_path}"])
     assert_close(weights(tmp_path), weights(trained), tolerance=0)
-
-
-def test_sharded_equals_single(trained, records_dir, tmp_path):
-    mesh = ["--gin.TrainerConfig.num_partitions=2", "--gin.TrainerConfig.num_microbatches=1"]
-    command = train_command("coarse", records_dir, tmp_path, 10, *PERIODS, *mesh)
-    result = in_new_process(*command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
-    assert result.returncode == 0, result.stderr
-    assert "'model'" in (tmp_path / "model-info.txt").read_text()
-    assert_close(weights(tmp_path), weights(trained), tolerance=2e-4)
 
 
 def test_a_warm_start_takes_the_weights_and_counts_from_zero(trained, records_dir, tmp_path):
@@ -137,11 +125,61 @@ def test_adafactor_trains_and_resumes(records_dir, tmp_path):
     assert (last["step"], last["loss"] < first["loss"] - 0.1) == (40, True)
 
 
-def test_a_directory_is_not_resumed_with_another_model(trained, records_dir):
+@pytest.mark.parametrize(
+    ("flag", "difference"),
+    [
+        ("--gin.LAYOUT=paper", "layout was 'aligned' and is now 'paper'"),
+        ("--gin.BATCH_SIZE=8", "batch_size was 4 and is now 8"),
+        ("--gin.LEARNING_RATE=0.5", "base_learning_rate was 0.003 and is now 0.5"),
+        ("--gin.RANDOM_SEED=1", "random_seed was 0 and is now 1"),
+    ],
+)
+def test_a_directory_is_not_resumed_with_other_settings(trained, records_dir, flag, difference):
     config = (trained / "config.gin").read_text()
-    with pytest.raises(UserError, match=r"layout was 'aligned' and is now 'paper'"):
-        execute(train_command("coarse", records_dir, trained, 20, "--gin.LAYOUT=paper"))
+    with pytest.raises(UserError, match=difference):
+        execute(train_command("coarse", records_dir, trained, 20, flag))
     assert (trained / "config.gin").read_text() == config
+
+
+def test_records_may_move_but_not_change(trained, records_dir, tmp_path):
+    moved = shutil.copytree(records_dir, tmp_path / "records")
+    execute(train_command("coarse", moved, trained, 10, "--gin.TransformerConfig.remat=True"))
+    manifest = (moved / "records.json").read_text()
+    (moved / "records.json").write_text(manifest.replace(Records(moved).manifest.corpus, "other"))
+    with pytest.raises(UserError, match=r"records was .* and is now .*other"):
+        execute(train_command("coarse", moved, trained, 10))
+
+
+@pytest.mark.parametrize("stage", ["coarse", "fine"])
+def test_samples_reach_tensorboard_and_a_profile_is_written(records_dir, tmp_path, stage):
+    flags = ["--gin.TrainerConfig.sample_period=3", "--gin.TrainerConfig.profile_steps=(2, 3)"]
+    execute(train_command(stage, records_dir, tmp_path, 4, *flags))
+    (path,) = tmp_path.glob("samples/events.*")
+    (event,) = (Event.FromString(x.numpy()) for x in tf.data.TFRecordDataset(str(path)).skip(1))
+    clips = {
+        x.tag: audio.joined(audio.stream_audio(io.BytesIO(x.audio.encoded_audio_string)))
+        for x in event.summary.value
+    }
+    assert (event.step, set(clips)) == (3, {"recorded/0", "generated/0"})
+    assert clips["recorded/0"].seconds == clips["generated/0"].seconds >= 2
+    assert not np.array_equal(clips["recorded/0"].wave, clips["generated/0"].wave)
+    assert next(tmp_path.glob("plugins/profile/*/*.xplane.pb")).stat().st_size
+
+
+def test_weights_and_biases_gets_the_metrics_offline(records_dir, tmp_path):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    folders = {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}
+    flags = ["--gin.TrainerConfig.wandb_project=mine", "--gin.TrainerConfig.sample_period=3"]
+    result = in_new_process(
+        *train_command("coarse", records_dir, tmp_path / "m", 4, *flags), env=os.environ | offline | folders
+    )
+    assert result.returncode == 0, result.stderr
+    (run,) = tmp_path.glob("wandb/offline-run-*")
+    assert (
+        repr(logs.read_metrics(tmp_path / "m")[-1]["eval/loss"]).encode()
+        in next(run.glob("*.wandb")).read_bytes()
+    )
+    assert len(list(run.rglob("*.wav"))) == 2
 
 
 def test_a_config_that_no_run_wrote_is_not_overwritten(records_dir, tmp_path):

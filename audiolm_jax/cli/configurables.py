@@ -10,9 +10,9 @@ from audiolm_jax.errors import UserError, suggestion, validated
 from audiolm_jax.layers.transformer import TransformerConfig
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
 from audiolm_jax.pipeline.run_config import RunConfig
-from audiolm_jax.pipeline.train import StageConfig, TrainJob
+from audiolm_jax.pipeline.train_job import StageConfig, TrainJob
+from audiolm_jax.training.config import TrainerConfig
 from audiolm_jax.training.optimizers import OptimizerConfig
-from audiolm_jax.training.trainer import TrainerConfig
 
 _MODULE = "audiolm_jax"
 _KINDS = {

@@ -2,13 +2,14 @@
 
 import argparse
 
+from audiolm_jax.cli import corpus_flags
 from audiolm_jax.errors import validated
-from audiolm_jax.paths import local_path
+from audiolm_jax.paths import location
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--audio", type=local_path, required=True, metavar="DIR")
-    parser.add_argument("--out", type=local_path, required=True, metavar="SEMANTIC")
+    corpus_flags.add_flags(parser)
+    parser.add_argument("--out", type=location, required=True, metavar="SEMANTIC")
     parser.add_argument("--encoder", help="a hub name or a folder; default: facebook/w2v-bert-2.0")
     parser.add_argument("--layer", type=int, help="default: 15")
     parser.add_argument("--pool", type=int, help="encoder frames averaged into one token; default: 2")
@@ -24,4 +25,4 @@ def execute(flags: argparse.Namespace) -> None:
 
     given = {name: value for name, value in vars(flags).items() if value is not None}
     config = validated("setting", SemanticConfig, given)
-    fit_semantic(scan(flags.audio), flags.out, config)
+    fit_semantic(scan(flags.audio, flags.subset), flags.out, config)

@@ -6,16 +6,16 @@ import logging
 from collections.abc import Callable
 
 from audiolm_jax.errors import UserError
-from audiolm_jax.paths import local_path
+from audiolm_jax.paths import location, resolved
 
 log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_files = functools.partial(parser.add_argument, type=local_path, action="append", metavar="FILE")
-    parser.add_argument("bundle", type=local_path, metavar="BUNDLE")
+    add_files = functools.partial(parser.add_argument, type=location, action="append", metavar="FILE")
+    parser.add_argument("bundle", type=location, metavar="BUNDLE")
     parser.add_argument(
-        "--out", type=local_path, required=True, metavar="FILE", help="a batch adds _0, _1, ..."
+        "--out", type=location, required=True, metavar="FILE", help="a batch adds _0, _1, ..."
     )
     add_files("--prompt", help="audio to go on from; repeat it for a batch")
     parser.add_argument("--prompt-seconds", type=float, help="default: the whole prompt")
@@ -46,7 +46,7 @@ def execute(flags: argparse.Namespace) -> None:
     prompts, sources, seeds = flags.prompt or [], flags.semantic_from or [], flags.seed or [0]
     count = max(len(prompts), len(sources), len(seeds))
     outs = [flags.out] if count == 1 else [flags.out.with_stem(f"{flags.out.stem}_{n}") for n in range(count)]
-    if overwritten := {path.resolve() for path in outs} & {path.resolve() for path in prompts + sources}:
+    if overwritten := set(map(resolved, outs)) & set(map(resolved, prompts + sources)):
         raise UserError(f"The output would overwrite the input {min(overwritten)}. Choose another --out.")
     clips = load(flags.bundle).generate(
         flags.prompt,

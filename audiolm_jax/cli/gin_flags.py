@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from audiolm_jax.errors import UserError
-from audiolm_jax.paths import local_path
+from audiolm_jax.paths import location
 
 _GIN_SYNTAX = re.compile(
     r"""["'\[({@%].*|True|False|None|-?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?""", re.DOTALL
@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--gin_search_paths",
         action="extend",
         default=[],
-        type=lambda text: map(local_path, text.split(",")),
+        type=lambda text: map(location, text.split(",")),
         metavar="DIR,...",
         help="where files are looked for, after the working directory and before the shipped ones",
     )

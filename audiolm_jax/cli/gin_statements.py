@@ -13,6 +13,7 @@ from gin import config_parser
 from audiolm_jax import paths
 from audiolm_jax.cli import configurables, gin_flags
 from audiolm_jax.errors import UserError, suggestion
+from audiolm_jax.paths import Location
 
 COMMAND_LINE = "the command line"
 
@@ -54,26 +55,28 @@ class Reader:
             b for text in self._flags.gin_bindings for b in self._parse(text, COMMAND_LINE, ())
         ]
 
-    def _find(self, name: str | Path, folders: Sequence[Path]) -> Path:
-        for folder in folders:
-            if (path := folder / paths.local_path(name)).is_file():
-                return path.resolve()
-        shipped = (path.relative_to(folders[-1]).as_posix() for path in folders[-1].rglob("*.gin"))
+    def _find(self, name: str | Path, folders: Sequence[Location]) -> Location:
+        typed = paths.location(name)
+        for path in [typed] if typed.is_absolute() else (folder / typed for folder in folders):
+            if path.is_file():
+                return paths.resolved(path)
+        top = paths.shipped("gin")
+        shipped = (path.relative_to(top).as_posix() for path in top.rglob("*.gin"))
         raise UserError(f"There is no gin file {name}.{suggestion(str(name), shipped)}")
 
-    def file(self, name: str | Path, including: tuple[Path, ...] = ()) -> list[Binding]:
+    def file(self, name: str | Path, including: tuple[Location, ...] = ()) -> list[Binding]:
         """A shipped file includes only shipped ones. Any other may also name its own neighbours."""
         shipped, folders = self._folders[-1], self._folders
         if including:
             beside = including[-1].parent
-            folders = [shipped] if beside.is_relative_to(shipped) else [*folders[:-1], beside, shipped]
+            folders = [shipped] if shipped in including[-1].parents else [*folders[:-1], beside, shipped]
         path = self._find(name, folders)
         if path in including:
             raise UserError(f"{path} includes itself.")
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = path.read_bytes().decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
         return list(self._parse(text, str(path), (*including, path)))
 
-    def _parse(self, text: str, origin: str, including: tuple[Path, ...]) -> Iterator[Binding]:
+    def _parse(self, text: str, origin: str, including: tuple[Location, ...]) -> Iterator[Binding]:
         try:
             for statement in config_parser.ConfigParser(text, _Delegate()):
                 if isinstance(statement, config_parser.IncludeStatement):

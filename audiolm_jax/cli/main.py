@@ -3,24 +3,44 @@
 import argparse
 import logging
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from tqdm import tqdm
 
-from audiolm_jax import allocator
-from audiolm_jax.cli import export, fit_semantic, generate, gin_flags, run, tokenize, train
+from audiolm_jax import allocator, exits, files
+from audiolm_jax.cli import (
+    check,
+    download,
+    export,
+    fit_semantic,
+    generate,
+    gin_flags,
+    plan,
+    run,
+    tokenize,
+    train,
+)
 from audiolm_jax.errors import UserError
 
 _COMMANDS = {
     "run": run,
+    "download": download,
     "fit-semantic": fit_semantic,
     "tokenize": tokenize,
+    "plan": plan,
+    "check": check,
     "train": train,
     "export": export,
     "generate": generate,
 }
+_ON_EVERY_HOST = (check.execute, tokenize.execute, train.execute)
+
+log = logging.getLogger("audiolm_jax")
 
 
 class _AboveProgressBars(logging.Handler):
@@ -43,15 +63,17 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="NAME",
-            help="a module to import first, such as one that registers a codec",
+            help="a module to import first, such as one that registers a codec or a seqio task",
         )
         command.set_defaults(execute=module.execute)
     return parser
 
 
-def execute(arguments: Sequence[str]) -> None:
-    """Runs a command in this process."""
-    flags = _parser().parse_args(gin_flags.as_bindings(arguments))
+def _several_hosts() -> bool:
+    return os.environ.get("AUDIOLM_MULTIHOST") == "1"
+
+
+def _import_and_execute(flags: argparse.Namespace) -> None:
     if flags.import_module:
         sys.path.append(str(Path.cwd()))  # as `python -m` would have it
     for name in flags.import_module:
@@ -59,18 +81,58 @@ def execute(arguments: Sequence[str]) -> None:
     flags.execute(flags)
 
 
+def execute(arguments: Sequence[str]) -> None:
+    """Runs a command in this process. Under a launcher, most commands work on the first host alone."""
+    flags = _parser().parse_args(gin_flags.as_bindings(arguments))
+    if not _several_hosts() or flags.execute is plan.execute:
+        _import_and_execute(flags)
+        return
+    if flags.execute is run.execute:
+        raise UserError("run works in one process. Under a launcher, give its steps one by one.")
+    from audiolm_jax import hosts
+
+    hosts.join()
+    if not hosts.is_first():
+        log.setLevel(logging.WARNING)
+    if hosts.is_first() or flags.execute in _ON_EVERY_HOST:
+        _import_and_execute(flags)
+    hosts.wait_for_all()
+
+
+def _on_sigterm(*_: object) -> NoReturn:
+    raise exits.Preempted("Stopped on SIGTERM.")
+
+
+def _exit(status: int, message: object, together: bool = False) -> NoReturn:
+    print(f"audiolm: {message}", file=sys.stderr, flush=True)
+    if _several_hosts() and not together:
+        os._exit(status)  # JAX's own exit would wait minutes for hosts that are waiting for this one
+    sys.exit(status)
+
+
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    log = logging.getLogger("audiolm_jax")
     log.setLevel(logging.INFO)
     log.addHandler(_AboveProgressBars())
     log.propagate = False
     allocator.reuse_freed_memory()
+    signal.signal(signal.SIGTERM, _on_sigterm)
     try:
         execute(sys.argv[1:])
-    except (UserError, OSError) as error:
-        sys.exit(f"audiolm: {error}")
+    except UserError as error:
+        _exit(exits.REFUSED, error)
+    except exits.Preempted as error:
+        _exit(
+            exits.RESTART,
+            f"{error} The same command goes on from there.",
+            isinstance(error, exits.PreemptedTogether),
+        )
     except KeyboardInterrupt:
-        print("audiolm: Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        _exit(130, "Interrupted.")
+    except files.refusals() as error:
+        if bucket := files.missing_bucket(error):
+            _exit(exits.REFUSED, f"There is no bucket {bucket}. Create it, or check its name.")
+        _exit(exits.CRASHED, error)
+    except Exception:
+        _exit(exits.CRASHED, traceback.format_exc())

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from audiolm_jax.cli import gin_flags
+from audiolm_jax.cli import corpus_flags, gin_flags
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import local_path, shipped
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=local_path, required=True, metavar="DIR")
-    parser.add_argument("--audio", type=local_path, metavar="DIR", help="default: the built-in corpus")
+    corpus_flags.add_flags(parser, default="the built-in corpus")
     parser.add_argument(
         "--recipe", metavar="NAME", help="a name or a gin file; default: tiny with --audio, else demo"
     )
@@ -18,17 +18,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _recipe(name: str) -> str | Path:
-    recipes = {path.stem: path for path in sorted((shipped("gin") / "recipes").glob("*.gin"))}
+    recipes = {
+        path.stem: path
+        for path in sorted((shipped("gin") / "recipes").glob("*.gin"))
+        if not path.stem.startswith("paper_")
+    }
     if name not in recipes and not name.endswith(".gin"):
-        raise UserError(
-            f"There is no recipe {name}. Choose one of {', '.join(recipes)}, or give a .gin file."
-        )
+        raise UserError(f"run has no recipe {name}. Choose one of {', '.join(recipes)}, or give a .gin file.")
     return recipes.get(name, name)
 
 
 def execute(flags: argparse.Namespace) -> None:
     from audiolm_jax.cli.gin_build import Needs, for_stage, require_effect
     from audiolm_jax.cli.gin_statements import Binding, Reader
+    from audiolm_jax.data.corpus import scan
     from audiolm_jax.models.layout import STAGES
     from audiolm_jax.pipeline import run
 
@@ -45,4 +48,9 @@ def execute(flags: argparse.Namespace) -> None:
     needs.append(Needs.of("RunConfig", every))
     require_effect(every, needs, STAGES)
     *jobs, (config, _) = (need.build(reader.imports) for need in needs)
-    run.run(flags.out, flags.audio, config, dict(zip(STAGES, jobs, strict=True)))
+    if tuple(job.model.name for job, _ in jobs) != STAGES:
+        raise UserError(
+            "run trains all three stages, so it takes no file of a single one. Use audiolm train."
+        )
+    given = scan(flags.audio, flags.subset, leave_out=flags.out) if flags.audio else None
+    run.run(flags.out, given, config, dict(zip(STAGES, jobs, strict=True)))

@@ -1,25 +1,44 @@
-"""Turn a folder of audio into records. A rerun makes only what is missing."""
+"""Turn a corpus into records. A rerun makes only what is missing."""
 
 import argparse
+import importlib.util
+import shlex
+from pathlib import Path
 
-from audiolm_jax.paths import local_path
+from audiolm_jax.cli import corpus_flags
+from audiolm_jax.errors import UserError
+from audiolm_jax.paths import location
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--audio", type=local_path, required=True, metavar="DIR")
-    parser.add_argument("--semantic", type=local_path, required=True, help="what fit-semantic wrote")
+    corpus_flags.add_flags(parser)
+    parser.add_argument("--semantic", type=location, required=True, help="what fit-semantic wrote")
     parser.add_argument("--codec", help="a hub name or a folder; default: kyutai/mimi")
     parser.add_argument("--levels", type=int, help="of the codec; default: 12")
-    parser.add_argument("--out", type=local_path, required=True, metavar="RECORDS")
+    parser.add_argument("--out", type=location, required=True, metavar="RECORDS")
+    parser.add_argument(
+        "--beam",
+        type=shlex.split,
+        nargs="?",
+        const=[],
+        metavar="'OPTIONS'",
+        help="run as an Apache Beam pipeline, as in --beam='--runner=DataflowRunner --project=...'",
+    )
 
 
 def execute(flags: argparse.Namespace) -> None:
     from audiolm_jax.data.corpus import scan
-    from audiolm_jax.pipeline.tokenize import tokenize
-    from audiolm_jax.tokenizers.registry import DEFAULT_CODEC, DEFAULT_LEVELS, load_codec
-    from audiolm_jax.tokenizers.semantic import load_semantic
+    from audiolm_jax.data.shards import Tokenizers
+    from audiolm_jax.pipeline import tokenize
 
-    corpus, levels = scan(flags.audio), DEFAULT_LEVELS if flags.levels is None else flags.levels
-    tokenize(
-        corpus, flags.out, load_semantic(flags.semantic), load_codec(flags.codec or DEFAULT_CODEC), levels
-    )
+    given = {name: getattr(flags, name) for name in ("codec", "levels") if getattr(flags, name) is not None}
+    tokenizers = Tokenizers(str(flags.semantic), **given)
+    runner: tokenize.Runner = tokenize.on_local_devices
+    if flags.beam is not None:
+        if not importlib.util.find_spec("apache_beam"):
+            raise UserError("--beam needs the beam extra: pip install '.[beam]'.")
+        from audiolm_jax.pipeline.beam import BeamRunner
+
+        places = [flags.audio, flags.out, flags.semantic, *filter(Path.is_dir, [Path(tokenizers.codec)])]
+        runner = BeamRunner(flags.beam, flags.import_module, places)
+    tokenize.tokenize(scan(flags.audio, flags.subset), flags.out, tokenizers, runner)

@@ -1,122 +1,105 @@
-"""A folder of audio files, with their speakers, transcripts and held-out split."""
+"""A corpus: the recordings of a folder, a manifest or a TFDS data set, in their splits."""
 
-import collections
 import dataclasses
-import functools
-import hashlib
-import math
-import os
+import logging
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from audiolm_jax import audio
-from audiolm_jax.errors import UserError
+from audiolm_jax import audio, files
+from audiolm_jax.data import folders, held_out, manifests
+from audiolm_jax.data.archives import LIBRI_LIGHT_SETS
+from audiolm_jax.data.recordings import Recording
+from audiolm_jax.errors import UserError, suggestion
+from audiolm_jax.paths import Location, in_bucket
+from audiolm_jax.storage import tensors
 from audiolm_jax.storage.records import Split
 
-_AUDIO_SUFFIX = re.compile(
-    r"\.(aac|aif[cf]?|amr|ape|au|caf|flac|m4[ab]|mk[av]|mov|mp[234]|og[ag]|"
-    r"opus|rf64|sph|w64|wave?|webm|wma|wv)",
-    re.IGNORECASE,
-)
-_HELD_OUT_SHARE, _MOST_HELD_OUT_SECONDS = 0.05, 7200
-_ENOUGH_SPEAKERS = 20
-_LIBRISPEECH_STEM = re.compile(r"(\d+)-(\d+)-\d+")
+log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(frozen=True)
-class Recording:
-    path: Path
-    source: str  # relative to the corpus
-    seconds: float
-    speaker: str | None
+DOWNLOADING = ".downloading"  # holds what a download needs to go on
+_MEASURED, _MEASURED_AT_ONCE = 256, 16  # the other recordings' lengths follow from their sizes
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     splits: dict[Split, list[Recording]]
+    seconds: dict[str, float]  # of each recording, and in a large corpus mostly estimated
     skipped: dict[str, str]  # file: reason
 
+    def seconds_in(self, recordings: Sequence[Recording]) -> float:
+        return sum(self.seconds[recording.source] for recording in recordings)
+
     @property
-    def seconds(self) -> float:
-        return sum(recording.seconds for split in self.splits.values() for recording in split)
+    def fingerprint(self) -> str:
+        return tensors.fingerprint([[(r.source, r.size) for r in split] for split in self.splits.values()])
 
 
-def _audio_files(root: Path, leave_out: Path | None) -> Iterator[Path]:
-    """In a fixed order. Hidden names are left out, and a folder reached by several links counts once."""
-    seen = {leave_out.resolve()} if leave_out else set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if _AUDIO_SUFFIX.fullmatch(path.suffix))
-
-
-def _speaker(relative: Path) -> str | None:
-    if match := _LIBRISPEECH_STEM.fullmatch(relative.stem):
-        return match[1]
-    return relative.parts[0] if len(relative.parts) > 1 else None
-
-
-def _split(recordings: list[Recording]) -> dict[Split, list[Recording]]:
-    """Holds out whole speakers, or whole files where speakers are few, in the order of their hashes."""
-    by_speaker = len({recording.speaker for recording in recordings}) >= _ENOUGH_SPEAKERS
-    groups = [(by_speaker and recording.speaker) or recording.source for recording in recordings]
-    seconds: dict[str, float] = collections.defaultdict(float)
-    for group, recording in zip(groups, recordings, strict=True):
-        seconds[group] += recording.seconds
-    # A group that is most of the corpus stays in training, as does the only one.
-    half = sum(seconds.values()) / 2
-    candidates = [group for group in seconds if seconds[group] <= half]
-    candidates.sort(key=lambda group: hashlib.sha256(group.encode()).digest())
-    held_out, held_out_seconds = set(), 0.0
-    for group in candidates[: math.ceil(_HELD_OUT_SHARE * len(seconds))]:
-        if held_out_seconds < _MOST_HELD_OUT_SECONDS:
-            held_out.add(group)
-            held_out_seconds += seconds[group]
-    splits: dict[Split, list[Recording]] = {"train": [], "validation": []}
-    for group, recording in zip(groups, recordings, strict=True):
-        splits["validation" if group in held_out else "train"].append(recording)
-    return splits
-
-
-def scan(root: Path, leave_out: Path | None = None) -> Corpus:
-    """Every audio file under `root`, but for the folder `leave_out`. Only headers are read."""
+def _recordings(root: Location, leave_out: Location | None) -> list[Recording]:
+    if not root.exists():
+        raise UserError(f"The audio folder {root} does not exist.")
     if not root.is_dir():
-        raise UserError(f"The audio folder {root} {'is a file' if root.exists() else 'does not exist'}.")
-    recordings, skipped = [], {}
-    for path in _audio_files(root, leave_out):
-        relative = Path(os.fsencode(path.relative_to(root)).decode(errors="backslashreplace"))
-        try:
-            recordings.append(Recording(path, relative.as_posix(), audio.duration(path), _speaker(relative)))
-        except audio.UnreadableAudio as error:
-            skipped[relative.as_posix()] = error.reason
-    if skipped and not recordings:
-        source, reason = next(iter(skipped.items()))
-        raise UserError(f"No file in {root} can be read as audio. The first is {source}: {reason}.")
+        if root.suffix.lower() not in manifests.SUFFIXES:
+            raise UserError(
+                f"{root} is a file. Give its folder, or a manifest ({', '.join(manifests.SUFFIXES)})."
+            )
+        return manifests.recordings(root)
+    for folder in [root, *root.parents][: min(3, len(root.parts) - 2) if in_bucket(root) else 3]:
+        if any(folder.glob(f"{DOWNLOADING}/*")):
+            raise UserError(f"A download into {folder} is unfinished. Run the same download command again.")
+    listing = files.listing(root, leave_out)
+    if {"dataset_info.json", "features.json"} <= listing.keys():
+        from audiolm_jax.data import tfds_audio
+
+        return tfds_audio.recordings(str(root))
+    tables = [name for name in listing if re.fullmatch(r"([^/]+/)?maestro-v[\d.]+\.csv", name)]
+    return manifests.recordings(root / tables[-1]) if tables else folders.recordings(root, listing)
+
+
+def _chosen(recordings: list[Recording], subsets: Sequence[str], root: Location) -> list[Recording]:
+    """Those of the named subsets, or else all but test sets."""
+    if subsets:
+        wanted = {name for subset in subsets for name in LIBRI_LIGHT_SETS.get(subset, [subset])}
+        found = {recording.subset for recording in recordings if recording.subset}
+        if missing := wanted - found:
+            raise UserError(
+                f"{root} has no subset {min(missing)}.{suggestion(min(missing), [*found, *LIBRI_LIGHT_SETS])}"
+            )
+        return [recording for recording in recordings if recording.subset in wanted]
+    used = [recording for recording in recordings if recording.role != "unused"] or recordings
+    if unused := {str(r.subset) for r in recordings} - {str(r.subset) for r in used}:
+        log.info("Left out %s. To use such a part, name it with --subset.", ", ".join(sorted(unused)))
+    return used
+
+
+def _header(recording: Recording) -> float | str:
+    try:
+        return recording.seconds()
+    except audio.UnreadableAudio as error:
+        return error.reason
+
+
+def scan(root: Location, subsets: Sequence[str] = (), leave_out: Location | None = None) -> Corpus:
+    """Reads only a few headers. A local folder `leave_out` is not searched."""
+    recordings = _chosen(_recordings(root, leave_out), subsets, root)
     if not recordings:
         raise UserError(
             f"There are no audio files in {root} (such as .wav, .flac, .mp3, .m4a, .ogg or .opus)."
         )
-    return Corpus(_split(recordings), skipped)
-
-
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-
-
-@functools.lru_cache(maxsize=1)
-def _chapter(path: Path) -> dict[str, str]:
-    rows = (line.split() for line in _text(path).splitlines())
-    return {row[0]: " ".join(row[1:]) for row in rows if row}
-
-
-def transcript(path: Path) -> str | None:
-    """From a text file beside the audio, or from LibriSpeech's list for the chapter."""
-    if own := " ".join(_text(path.with_suffix(".txt")).split()):
-        return own
-    match = _LIBRISPEECH_STEM.fullmatch(path.stem)
-    return _chapter(path.with_name(f"{match[1]}-{match[2]}.trans.txt")).get(path.stem) if match else None
+    sample = recordings[:: -(-len(recordings) // _MEASURED)]
+    with ThreadPoolExecutor(_MEASURED_AT_ONCE) as pool:
+        headers = dict(zip(sample, pool.map(_header, sample), strict=True))
+    skipped = {r.source: header for r, header in headers.items() if isinstance(header, str)}
+    measured = {r: header for r, header in headers.items() if not isinstance(header, str)}
+    if not measured:
+        source, reason = next(iter(skipped.items()))
+        raise UserError(f"No file in {root} can be read as audio. The first is {source}: {reason}.")
+    seconds_a_byte = sum(measured.values()) / max(1, sum(recording.size for recording in measured))
+    recordings = [recording for recording in recordings if recording.source not in skipped]
+    seconds = {r.source: measured.get(r, r.size * seconds_a_byte) for r in recordings}
+    splits: dict[Split, list[Recording]] = {"train": [], "validation": []}
+    for recording, held in zip(
+        recordings, held_out.choose(recordings, lambda r: seconds[r.source]), strict=True
+    ):
+        splits["validation" if held else "train"].append(recording)
+    return Corpus(splits, seconds, skipped)

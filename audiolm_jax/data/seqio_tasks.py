@@ -1,13 +1,15 @@
 """The tasks as seqio sees them: the same functions, behind `tf.data`."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 import numpy as np
 import seqio
 import tensorflow as tf
 
+from audiolm_jax.data import tensorflow_setup
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.models.layout import END, STAGES, LayoutName
+from audiolm_jax.paths import AnyPath
 from audiolm_jax.storage.records import SPLITS, Records, Split
 
 
@@ -18,7 +20,8 @@ def _register(name: str, task: Task) -> seqio.Task:
         """An epoch is the crops that cover the split once or, shuffled, as many random ones."""
 
         def example(number: np.ndarray) -> list[np.ndarray]:
-            made = task.draw(split, 0, abs(int(number))) if shuffle_files else task.tile(split, int(number))
+            indices = [abs(int(number))]
+            (made,) = task.draws(split, 0, indices) if shuffle_files else task.tiles_at(split, indices)
             return [made[feature] for feature in shapes]
 
         def features(number: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -46,12 +49,18 @@ def _register(name: str, task: Task) -> seqio.Task:
 
 
 def register_tasks(
-    records_dir: str | Path, layout: LayoutName = "paper", coarse_levels: int = 4, prefix: str = ""
+    records_dir: AnyPath | Mapping[AnyPath, float],
+    layout: LayoutName = "paper",
+    coarse_levels: int = 4,
+    prefix: str = "",
 ) -> dict[str, dict[str, int]]:
-    """Registers `semantic`, `coarse` and `fine`, each after `prefix`. Returns their feature lengths."""
-    for kind in ("GPU", "TPU"):  # TensorFlow would take the memory that JAX needs
-        tf.config.set_visible_devices([], kind)
-    records, lengths = Records(records_dir), {}
+    """Registers `semantic`, `coarse` and `fine`, each after `prefix`. Returns their feature lengths.
+
+    With several folders, their weights say which share of the shuffled examples each gives.
+    """
+    tensorflow_setup.keep_off_accelerators()
+    weights = records_dir if isinstance(records_dir, Mapping) else {records_dir: 1.0}
+    records, lengths = {Records(root): weight for root, weight in weights.items()}, {}
     for stage in STAGES:
         task = Task(records, stage, layout, coarse_levels)
         _register(prefix + stage, task)

@@ -5,8 +5,9 @@ from jaxtyping import Float
 
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.models.layout import END, Example, TokenLayout, runs
+from audiolm_jax.storage.records import read_tokens
 
-_TRAINING_CROPS = 4096
+SAMPLE = 4096  # training examples that are enough to count
 _SEGMENTS = 256
 
 
@@ -18,23 +19,27 @@ def _counts(tokens: TokenLayout, examples: list[Example]) -> np.ndarray:
     return np.column_stack([by_id[target.first_id :].reshape(target.levels, -1), ends])
 
 
-def unigram(task: Task) -> Float[np.ndarray, "levels classes"]:
-    """Each level's frequencies in training, with one added to every code's count. The end comes last."""
-    seen = _counts(task.tokens, task.tiles("train", _TRAINING_CROPS))
+def unigram(tokens: TokenLayout, examples: list[Example]) -> Float[np.ndarray, "levels classes"]:
+    """Each level's frequencies, with one added to every count. The end, if there is one, comes last."""
+    seen = _counts(tokens, examples)
     seen[:, :-1] += 1
+    seen[0, -1] += tokens.has_end
     return seen / seen.sum(1, keepdims=True)
 
 
-def unigram_loss(task: Task, odds: Float[np.ndarray, "levels classes"], held_out: list[Example]) -> float:
+def unigram_loss(
+    tokens: TokenLayout, odds: Float[np.ndarray, "levels classes"], held_out: list[Example]
+) -> float:
     """Nats a held-out token."""
-    met = _counts(task.tokens, held_out)
+    met = _counts(tokens, held_out)
     return float(-(met[met > 0] * np.log(odds[met > 0])).sum() / met.sum())
 
 
 def mean_duration(task: Task) -> float:
     """Frames a semantic unit in the training data."""
-    count = len(task.records.lengths("train"))
-    segments = (
-        task.records.tokens("semantic", "train", at) for at in range(0, count, -(-count // _SEGMENTS))
-    )
-    return float(np.concatenate([runs(tokens)[1] for tokens in segments]).mean())
+    mean = 0.0
+    for records, share in task.shares.items():
+        count = len(records.lengths("train"))
+        places = [records.place("semantic", "train", at) for at in range(0, count, -(-count // _SEGMENTS))]
+        mean += share * np.concatenate([runs(tokens)[1] for tokens in read_tokens(places)]).mean()
+    return float(mean)

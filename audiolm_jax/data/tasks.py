@@ -1,71 +1,130 @@
 """The semantic, coarse and fine tasks: pure functions from a number to a crop of the records."""
 
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
 import numpy as np
 
 from audiolm_jax import timegrid
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.layout import STREAMS, Example, LayoutName, StageName, TokenLayout
-from audiolm_jax.storage.records import SPLITS, Records, Split
+from audiolm_jax.storage.records import SPLITS, Records, Split, Stream, StreamName, read_tokens
 
 CROP_SECONDS: dict[StageName, float] = {"semantic": 30, "coarse": 10, "fine": 3}
+_READ_AT_ONCE = 256  # examples
+
+
+def token_layout(
+    stage: StageName,
+    layout: LayoutName,
+    streams: Mapping[StreamName, Stream],
+    coarse_levels: int,
+    crop_seconds: Fraction,
+) -> TokenLayout:
+    used = {name: streams[name] for name in STREAMS[stage]}
+    return TokenLayout(
+        stage,
+        layout,
+        semantic=used.get("semantic"),
+        acoustic=used.get("acoustic"),
+        coarse_levels=None if stage == "semantic" else coarse_levels,
+        frames=timegrid.frames_within(crop_seconds, used[STREAMS[stage][-1]].frame_rate),
+    )
+
+
+class _Crop(NamedTuple):
+    records: Records
+    segment: int
+    start: int  # steps of the grid
+
+
+def _check_mixable(sets: Sequence[Records], names: Sequence[StreamName]) -> None:
+    first = sets[0]
+    for records in sets:
+        if not len(records.lengths("train")):
+            raise UserError(f"The records in {records.root} hold no training audio.")
+        same = all(records.stream(name) == first.stream(name) for name in names)
+        if not same or records.manifest.grid_rate != first.manifest.grid_rate:
+            raise UserError(
+                f"{first.root} and {records.root} come from other tokenizers, and cannot be mixed."
+            )
 
 
 class Task:
+    """Over one set of records, or over several, each with its share of the examples as a weight."""
+
     def __init__(
         self,
-        records: Records,
+        records: Records | Mapping[Records, float],
         stage: StageName,
         layout: LayoutName = "aligned",
         coarse_levels: int = 4,
         crop_seconds: float | None = None,
     ) -> None:
-        self.records = records
-        if not len(records.lengths("train")):
-            raise UserError(f"The records in {records.root} hold no training audio.")
-        grid_rate = records.manifest.grid_rate
+        weights = {records: 1.0} if isinstance(records, Records) else records
+        self.shares = {each: weight / sum(weights.values()) for each, weight in weights.items()}
+        self.records = next(iter(weights))  # it speaks for all about the tokenizers
+        _check_mixable(list(weights), STREAMS[stage])
+        grid_rate = self.records.manifest.grid_rate
         # A crop longer than every segment would only add padding, and positions that are never trained.
         wanted = timegrid.frames_within(crop_seconds or CROP_SECONDS[stage], grid_rate)
-        self._crop = min(wanted, int(records.lengths("train").max()))
-        streams = {name: records.stream(name) for name in STREAMS[stage]}
-        self._frames_per_step = timegrid.convert(1, grid_rate, streams[STREAMS[stage][-1]].frame_rate)
-        self.tokens = TokenLayout(
-            stage,
-            layout,
-            semantic=streams.get("semantic"),
-            acoustic=streams.get("acoustic"),
-            coarse_levels=None if stage == "semantic" else coarse_levels,
-            frames=self._crop * self._frames_per_step,
-        )
+        self._crop = min(wanted, max(int(each.lengths("train").max()) for each in weights))
+        streams = {name: self.records.stream(name) for name in STREAMS[stage]}
+        self.tokens = token_layout(stage, layout, streams, coarse_levels, self._crop / grid_rate)
         # A short segment is drawn whole and a long one in part, so these odds weigh all seconds alike.
-        self._odds = {split: np.cumsum(records.lengths(split).clip(min=self._crop)) for split in SPLITS}
-        self._tiles = {
-            split: np.pad(-(-records.lengths(split) // self._crop), (1, 0)).cumsum() for split in SPLITS
+        lengths = {(each, split): each.lengths(split) for each in weights for split in SPLITS}
+        self._odds = {key: np.cumsum(x.clip(min=self._crop)) for key, x in lengths.items()}
+        self._tiles = {key: np.pad(-(-x // self._crop), (1, 0)).cumsum() for key, x in lengths.items()}
+        self._sets = {split: [each for each in weights if len(each.lengths(split))] for split in SPLITS}
+        self._set_odds = {
+            split: np.cumsum([self.shares[each] for each in sets]) for split, sets in self._sets.items()
         }
 
-    def _example(self, split: Split, segment: int, start: int) -> Example:
-        stop = min(start + self._crop, int(self.records.lengths(split)[segment]))
-        tokens = {name: self.records.tokens(name, split, segment) for name in STREAMS[self.tokens.stage]}
-        return self.tokens.example(tokens, start * self._frames_per_step, stop * self._frames_per_step)
+    def _examples(self, split: Split, crops: Iterable[_Crop]) -> list[Example]:
+        names, frames = STREAMS[self.tokens.stage], self.tokens.frames // self._crop
+        examples, waiting = [], iter(crops)
+        while group := list(itertools.islice(waiting, _READ_AT_ONCE)):
+            read = read_tokens([c.records.place(name, split, c.segment) for c in group for name in names])
+            for records, segment, start in group:
+                stop = min(start + self._crop, int(records.lengths(split)[segment]))
+                tokens = {name: next(read) for name in names}
+                examples.append(self.tokens.example(tokens, start * frames, stop * frames))
+        return examples
 
-    def draw(self, split: Split, seed: int, index: int) -> Example:
-        """Example `index` of an endless random sequence."""
-        rng, odds = np.random.default_rng([seed, index]), self._odds[split]
-        segment = int(np.searchsorted(odds, rng.integers(odds[-1]), side="right"))
-        length = int(self.records.lengths(split)[segment])
+    def _drawn(self, split: Split, seed: int, index: int) -> _Crop:
+        rng, sets, set_odds = np.random.default_rng([seed, index]), self._sets[split], self._set_odds[split]
+        records = sets[set_odds.searchsorted(rng.random() * set_odds[-1]) if len(sets) > 1 else 0]
+        odds = self._odds[records, split]
+        segment = int(odds.searchsorted(rng.integers(odds[-1]), side="right"))
+        length = int(records.lengths(split)[segment])
         # Centred on a random moment and then moved inside, so that a segment's edges are not neglected.
         start = min(int(rng.integers(length)) - self._crop // 2, length - self._crop)
-        return self._example(split, segment, max(0, start))
+        return _Crop(records, segment, max(0, start))
+
+    def draws(self, split: Split, seed: int, indices: Iterable[int]) -> list[Example]:
+        """Those examples of an endless random sequence."""
+        return self._examples(split, (self._drawn(split, seed, index) for index in indices))
 
     def tile_count(self, split: Split) -> int:
-        return int(self._tiles[split][-1])
+        return sum(int(self._tiles[records, split][-1]) for records in self.shares)
 
-    def tile(self, split: Split, index: int) -> Example:
-        """Example `index` of the consecutive crops that cover the split exactly once."""
-        segment = int(np.searchsorted(self._tiles[split], index, side="right")) - 1
-        return self._example(split, segment, int(index - self._tiles[split][segment]) * self._crop)
+    def _tile(self, split: Split, index: int) -> _Crop:
+        for records in self.shares:
+            tiles = self._tiles[records, split]
+            if index < tiles[-1]:
+                segment = int(tiles.searchsorted(index, side="right")) - 1
+                return _Crop(records, segment, int(index - tiles[segment]) * self._crop)
+            index -= int(tiles[-1])
+        raise IndexError(index)
+
+    def tiles_at(self, split: Split, indices: Iterable[int]) -> list[Example]:
+        """Those of the consecutive crops that cover the split exactly once."""
+        return self._examples(split, (self._tile(split, index) for index in indices))
 
     def tiles(self, split: Split, most: int) -> list[Example]:
         """All of them, or `most` spread evenly."""
         count = self.tile_count(split)
         chosen = min(count, most)
-        return [self.tile(split, number * count // chosen) for number in range(chosen)]
+        return self.tiles_at(split, (number * count // chosen for number in range(chosen)))

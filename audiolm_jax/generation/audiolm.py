@@ -12,13 +12,13 @@ from jaxtyping import Int
 from pydantic import Field, NonNegativeInt
 
 from audiolm_jax import audio, runtime, timegrid
-from audiolm_jax.audio import AnyPath, Clip
+from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation import sampling
 from audiolm_jax.generation.cascade import Cascade, Request
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.models.layout import STAGES, StageName
-from audiolm_jax.paths import local_path
+from audiolm_jax.paths import AnyPath, location
 from audiolm_jax.storage.bundles import Sampling
 from audiolm_jax.tokenizers.interfaces import Codes
 
@@ -78,14 +78,16 @@ def _read(source: Source, seconds: float | None, role: str, shortest: Fraction) 
 
 class AudioLM:
     def __init__(self, parts: Parts) -> None:
+        if "coarse" not in parts.specs:
+            raise UserError("The bundle has no coarse stage, so it makes no audio. Export it again with one.")
         self._parts = parts
         tokens = parts.specs["coarse"].tokens
         self._grid_rate = timegrid.shared_rate(tokens.stream("semantic").frame_rate, tokens.frame_rate)
-        self._levels = parts.specs["fine"].tokens.stream("acoustic").levels
+        self._levels = parts.specs.get("fine", parts.specs["coarse"]).tokens.target.columns.stop
 
     @functools.cached_property
     def _cascade(self) -> Cascade:
-        return Cascade({name: self._parts.stage(name) for name in STAGES})
+        return Cascade({name: self._parts.stage(name) for name in self._parts.specs})
 
     def generate(
         self,
@@ -115,6 +117,10 @@ class AudioLM:
         count = max((len(value) for value in columns.values() if _is_batch(value)), default=1)
         prompts, spoken, seeds = (_spread(name, value, count, "outputs") for name, value in columns.items())
         seeds = [validated("seed", NonNegativeInt, value) for value in seeds]
+        if "semantic" not in self._parts.specs and any(source is None for source in spoken):
+            raise UserError(
+                "The bundle has no semantic stage, so it needs semantic_from: audio to say again."
+            )
         step = 1 / self._grid_rate
         prompts = [None if x is None else _read(x, prompt_seconds, "prompt", step) for x in prompts]
         spoken = [None if x is None else _read(x, seconds, "semantic source", step) for x in spoken]
@@ -138,9 +144,9 @@ class AudioLM:
             if value is not None
         }
         settings = {}
-        for index, name in enumerate(STAGES):
+        for name in self._parts.specs:
             values = vars(self._parts.manifest.stages[name].sampling) | {
-                key: x[index] for key, x in changes.items()
+                key: x[STAGES.index(name)] for key, x in changes.items()
             }
             settings[name] = sampling.Settings(**vars(validated("sampling", Sampling, values)))
         return settings
@@ -172,4 +178,4 @@ class AudioLM:
 def load(bundle: AnyPath) -> AudioLM:
     """Opens a folder that `audiolm export` wrote. It runs no code from it."""
     runtime.enable_compilation_cache()
-    return AudioLM(Parts(local_path(bundle)))
+    return AudioLM(Parts(location(bundle)))

@@ -10,7 +10,7 @@ import numpy as np
 from audiolm_jax import timegrid
 from audiolm_jax.generation import sampling, windows
 from audiolm_jax.generation.decoding import Decoder
-from audiolm_jax.layers.weights import weights_of, with_weights
+from audiolm_jax.layers.weights import weights_of
 from audiolm_jax.models.layout import LOOK_AHEAD, STAGES, StageName
 from audiolm_jax.models.stage import Stage
 from audiolm_jax.tokenizers.interfaces import Codes
@@ -30,14 +30,14 @@ def _for_decoding(stage: Stage) -> Stage:
     """A narrow stage gains no speed from bfloat16, whose rounding lets a batch's size change its draws."""
     if stage.spec.network.width > _NARROW:
         return stage
-    return with_weights(
-        Stage.shapes_only(dataclasses.replace(stage.spec, dtype="float32")), weights_of(stage)
-    )
+    return Stage.of(dataclasses.replace(stage.spec, dtype="float32"), weights_of(stage))
 
 
 class Cascade:
+    """With no semantic stage it only speaks given tokens, and with no fine stage it stops at coarse codes."""
+
     def __init__(self, stages: Mapping[StageName, Stage]) -> None:
-        self._decoders = {name: Decoder(_for_decoding(stages[name])) for name in STAGES}
+        self._decoders = {name: Decoder(_for_decoding(stage)) for name, stage in stages.items()}
 
     def _semantic_plan(self, request: Request) -> windows.Plan:
         tokens, coarse = self._decoders["semantic"].tokens, self._decoders["coarse"].tokens
@@ -73,9 +73,13 @@ class Cascade:
             ]
             return windows.complete(self._decoders[name], plans, seeds, settings[name])
 
-        tokens = self._decoders["fine"].tokens
-        semantic = complete("semantic", [self._semantic_plan(request) for request in requests])
+        semantic = [request.semantic for request in requests]
+        if "semantic" in self._decoders:
+            semantic = complete("semantic", list(map(self._semantic_plan, requests)))
         coarse = complete("coarse", list(map(self._coarse_plan, requests, semantic)))
+        if "fine" not in self._decoders:
+            return list(zip(semantic, coarse, strict=True))
+        tokens = self._decoders["fine"].tokens
         prompts = (request.codes[:, tokens.target.columns] for request in requests)
         fine = complete(
             "fine", [windows.chunked_plan(tokens, *pair) for pair in zip(coarse, prompts, strict=True)]

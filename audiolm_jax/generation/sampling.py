@@ -9,6 +9,8 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 Logits = Float[Array, "batch classes"]
 
+TEMPERATURES = {"semantic": 0.6, "coarse": 0.8, "fine": 0.6}  # the paper's
+
 
 class Settings(NamedTuple):
     temperature: float | Array

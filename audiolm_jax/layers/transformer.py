@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, Key
 from pydantic import Field, PositiveInt
 
 from audiolm_jax import sharding
@@ -23,6 +23,7 @@ from audiolm_jax.layers.norms import RMSNorm
 from audiolm_jax.runtime import ComputeType
 
 Hidden = Float[Array, "batch time width"]
+RowKeys = Key[Array, "batch"]  # one for each example, so that how a batch is split changes no mask
 Kept = TypeVar("Kept")
 
 
@@ -39,19 +40,33 @@ class TransformerConfig:
         if self.width % self.heads:
             raise UserError(f"A width of {self.width} cannot be split into {self.heads} heads.")
 
+    def flops(self, time: int) -> int:
+        """Of the forward pass's products on one sequence, with causal attention at half."""
+        weights = self.width * (4 * self.width + 2 * self.mlp_width)
+        return self.layers * 2 * time * (weights + time * self.width)
+
+
+def _split(keys: RowKeys, count: int) -> Key[Array, "count batch"]:
+    return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
+
+
+def _by_example(x: Hidden) -> Hidden:
+    return sharding.constrained(x, "batch", None, None)
+
 
 class Dropout:
-    """As in t5x, one mask serves all positions. With no key it does nothing."""
+    """As in t5x, one mask serves all positions. With no keys it does nothing."""
 
-    def __init__(self, rate: float = 0.0, key: PRNGKeyArray | None = None) -> None:
-        self._rate, self._key = rate, key
+    def __init__(self, rate: float = 0.0, keys: RowKeys | None = None) -> None:
+        self._rate, self._keys = rate, keys
 
     def __call__(self, x: Array, shared_axis: int = 1) -> Array:
-        if self._key is None or not self._rate:
+        if self._keys is None or not self._rate:
             return x
-        self._key, key = jax.random.split(self._key)
+        self._keys, keys = _split(self._keys, 2)
         shape = [1 if axis == shared_axis else size for axis, size in enumerate(x.shape)]
-        return x * (jax.random.bernoulli(key, 1 - self._rate, shape) / (1 - self._rate))
+        kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self._rate, shape[1:]))(keys)
+        return x * (kept / (1 - self._rate))
 
 
 class Block(nnx.Module):
@@ -71,11 +86,13 @@ class Block(nnx.Module):
         """Training, prefill and decoding differ only in `attend`, and in what that keeps."""
         batch, time, _ = x.shape
         parts = self.qkv(self.attention_norm(x)).reshape(batch, time, self.heads, 3, -1)
+        parts = sharding.constrained(parts, "batch", None, "heads", None, None)
         query, key, value = (parts[:, :, :, part].swapaxes(1, 2) for part in range(3))
         # Dropping attention weights with one mask for all queries is dropping rows of the values.
         mixed, kept = attend(query / math.sqrt(query.shape[-1]), key, drop(value, shared_axis=3))
-        x += drop(self.out(mixed.swapaxes(1, 2).reshape(x.shape)))
-        return x + drop(self.down(drop(jax.nn.relu(self.up(self.mlp_norm(x)))))), kept
+        x += drop(_by_example(self.out(mixed.swapaxes(1, 2).reshape(x.shape))))
+        hidden = sharding.constrained(self.up(self.mlp_norm(x)), "batch", None, "mlp")
+        return x + drop(_by_example(self.down(drop(jax.nn.relu(hidden))))), kept
 
 
 def _initial_bias(heads: int) -> attention.BiasTable:
@@ -93,21 +110,21 @@ class Transformer(nnx.Module):
         self.blocks = jax.vmap(lambda key: Block(config, dtype, nnx.Rngs(key)))(keys)
         self.final_norm = RMSNorm(config.width)
 
-    def __call__(self, x: Hidden, dropout_key: PRNGKeyArray | None = None) -> Hidden:
+    def __call__(self, x: Hidden, dropout_keys: RowKeys | None = None) -> Hidden:
         rate, tile = self.config.dropout_rate, attention.band(self.relative_bias[...])
-        keys = None if dropout_key is None else jax.random.split(dropout_key, self.config.layers + 1)
+        keys = None if dropout_keys is None else _split(dropout_keys, self.config.layers + 1)
 
         def attend(query: Heads, key: Heads, value: Heads) -> tuple[Heads, None]:
             return attention.banded_attention(query, key, value, tile, self.dtype), None
 
-        def layer(x: Hidden, inputs: tuple[Block, PRNGKeyArray | None]) -> tuple[Hidden, None]:
-            block, key = inputs
-            return block(x, attend, Dropout(rate, key))
+        def layer(x: Hidden, inputs: tuple[Block, RowKeys | None]) -> tuple[Hidden, None]:
+            block, own_keys = inputs
+            return block(x, attend, Dropout(rate, own_keys))
 
         drop = Dropout(rate, None if keys is None else keys[0])
         policy = jax.checkpoint_policies.save_only_these_names(attention.RESULT)
         body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if self.config.remat else layer
-        x, _ = lax.scan(body, drop(x), (self.blocks, None if keys is None else keys[1:]))
+        x, _ = lax.scan(body, drop(_by_example(x)), (self.blocks, None if keys is None else keys[1:]))
         return drop(self.final_norm(x))
 
 

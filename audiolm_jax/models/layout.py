@@ -12,9 +12,10 @@ prefix (`inputs`). In the `aligned` layout each frame is told the source around 
 """
 
 import dataclasses
+import functools
 import math
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int
@@ -60,7 +61,7 @@ class IdRange:
         check_ids(codes, self.size, f"The {self.stream} tokens")
         return codes.astype(np.int32) + np.arange(self.first_id, self.end_id, self.size, dtype=np.int32)
 
-    def codes(self, ids: Int[np.ndarray, "frames levels"]) -> Codes:
+    def codes(self, ids: Any) -> Any:
         return (ids - self.first_id) % self.size
 
 
@@ -102,13 +103,13 @@ class TokenLayout:
         first, last = {"semantic": (0, 1), "coarse": (0, coarse), "fine": (coarse, stream.levels)}[stage]
         return IdRange(first_id, name, first, last - first, stream.size)
 
-    @property
+    @functools.cached_property
     def source(self) -> IdRange | None:
         return (
             None if self.stage == "semantic" else self._range(STAGES[STAGES.index(self.stage) - 1], END + 1)
         )
 
-    @property
+    @functools.cached_property
     def target(self) -> IdRange:
         return self._range(self.stage, self.source.end_id if self.source else END + 1)
 
@@ -116,7 +117,7 @@ class TokenLayout:
     def frame_rate(self) -> Fraction:
         return self.stream(STREAMS[self.stage][-1]).frame_rate
 
-    @property
+    @functools.cached_property
     def source_per_frame(self) -> Fraction:
         return self.stream(STREAMS[self.stage][0]).frame_rate / self.frame_rate
 
@@ -129,7 +130,7 @@ class TokenLayout:
     def has_durations(self) -> bool:
         return (self.stage, self.layout) == ("semantic", "aligned")
 
-    @property
+    @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The features of an example, at their largest."""
         shapes: dict[str, tuple[int, ...]] = {"targets": (self.frames * self.target.levels + self.has_end,)}
@@ -148,8 +149,8 @@ class TokenLayout:
         assert self.source is not None
         ratio = self.source_per_frame
         if self.layout == "paper":
-            first = math.floor(start * ratio)
-            prefix = source[first : first + math.ceil((stop - start) * ratio)]
+            first = start * ratio.numerator // ratio.denominator
+            prefix = source[first : first - (start - stop) * ratio.numerator // ratio.denominator]
             return {"inputs": self.source.ids(runs(prefix)[0] if self.has_end else prefix).ravel()}
         frames = np.arange(start - LOOK_BEHIND, stop + LOOK_AHEAD)[:, None]
         at = frames * ratio.numerator // ratio.denominator + np.arange(math.ceil(ratio))

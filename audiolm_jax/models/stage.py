@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from audiolm_jax import sharding
 from audiolm_jax.layers.linear import Linear, project
-from audiolm_jax.layers.transformer import Hidden, Transformer, TransformerConfig
+from audiolm_jax.layers.transformer import Hidden, RowKeys, Transformer, TransformerConfig
+from audiolm_jax.layers.weights import with_weights
 from audiolm_jax.models import code_table, losses
 from audiolm_jax.models.code_table import CodeTable
 from audiolm_jax.models.layout import END, LONGEST_DURATION, LOOK_AHEAD, LOOK_BEHIND, PAD, TokenLayout
@@ -38,6 +39,17 @@ class StageSpec:
     source_depth: int | None = None  # of the tokenizers' vectors, where the tables are projections of them
     target_depth: int | None = None
     mean_duration: float = 1.0  # frames a unit in the training data
+
+    def training_flops(self) -> int:
+        """For one padded example, as MFU counts them: the products, three times over, and none recomputed."""
+        tokens, width = self.tokens, self.network.width
+        (targets,), (prefix,) = tokens.shapes["targets"], tokens.shapes.get("inputs", (0,))
+        weights_met = targets * width * tokens.target.size
+        if "conditioning" in tokens.shapes:
+            weights_met += tokens.frames * _AROUND * tokens.shapes["conditioning"][1] * width**2
+        if tokens.has_durations:
+            weights_met += targets * width * (2 * width + LONGEST_DURATION)
+        return 3 * (self.network.flops(prefix + targets) + 2 * weights_met)
 
 
 class Tables(NamedTuple):
@@ -64,16 +76,20 @@ class Stage(nnx.Module):
             self.source_embedding = CodeTable(source, width, spec.source_depth, rngs)
         if "conditioning" in tokens.shapes:
             inputs = _AROUND * tokens.shapes["conditioning"][1] * width
-            self.conditioning = Linear.random(rngs, inputs, width, dtype, ("embed", None))
+            self.conditioning = Linear.random(rngs, inputs, width, dtype, ("embed", "mlp"))
         if tokens.has_end:
             self.end_head = sharding.parameter(jnp.zeros(width), "embed")
         if tokens.has_durations:
-            self.duration_hidden = Linear.random(rngs, 2 * width, width, dtype, ("mlp", None))
+            self.duration_hidden = Linear.random(rngs, 2 * width, width, dtype, ("mlp", "embed"))
             self.duration_head = Linear.random(rngs, width, LONGEST_DURATION, dtype, (None, "mlp"), gain=0.1)
 
     @classmethod
     def shapes_only(cls, spec: StageSpec) -> "Stage":
         return jax.eval_shape(lambda: cls(spec, nnx.Rngs(0)))
+
+    @classmethod
+    def of(cls, spec: StageSpec, weights: Mapping[str, Any]) -> "Stage":
+        return with_weights(cls.shapes_only(spec), weights)
 
     def tables(self) -> Tables:
         spec = self.spec
@@ -115,9 +131,9 @@ class Stage(nnx.Module):
         conditioning = self.frame_conditioning(tables, batch)
         return x if conditioning is None else x + jnp.repeat(conditioning, levels, axis=1)
 
-    def target_states(self, tables: Tables, batch: Batch, dropout_key: PRNGKeyArray | None = None) -> Hidden:
+    def target_states(self, tables: Tables, batch: Batch, dropout_keys: RowKeys | None = None) -> Hidden:
         """The output at each position that predicts a target. A prefix goes no further than this."""
-        hidden = self.transformer(self.embed(tables, batch), dropout_key)
+        hidden = self.transformer(self.embed(tables, batch), dropout_keys)
         if not self.spec.tokens.shapes.get("inputs", (0,))[0]:
             return hidden
         cut = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=batch["targets"].shape[1])
@@ -155,13 +171,14 @@ class Stage(nnx.Module):
         logits = self.logits(tables, hidden, jnp.arange(len(hidden)))
         return logits.swapaxes(0, 1).reshape(rows, -1, logits.shape[-1])[:, :time]
 
-    def loss(self, batch: Batch, dropout_key: PRNGKeyArray | None) -> tuple[Array, losses.Metrics]:
+    def loss(self, batch: Batch, dropout_keys: RowKeys | None) -> tuple[Array, losses.Metrics]:
         """The objective summed over tokens, and the metrics, whose `loss` counts those tokens."""
         target, tables = self.spec.tokens.target, self.tables()
-        hidden = self.target_states(tables, batch, dropout_key)
+        hidden = self.target_states(tables, batch, dropout_keys)
         ids = self._by_level(batch["targets"])
-        labels = jnp.where(ids == END, target.size, (ids - target.first_id) % target.size)
+        labels = jnp.where(ids == END, target.size, target.codes(ids))
         logits = self.logits(tables, self._by_level(hidden), jnp.arange(target.levels))
+        logits = sharding.constrained(logits, "batch", "vocab")
         nats, log_norm = losses.cross_entropy(logits, labels)
         real = ids != PAD
         metrics = {"loss": losses.total(nats, real)}

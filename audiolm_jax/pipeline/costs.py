@@ -4,18 +4,13 @@ The rates below are those of the default tokenizers on two CPU cores. One timed 
 to the machine in hand.
 """
 
-import timeit
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
 from audiolm_jax import runtime
 from audiolm_jax.data.tasks import CROP_SECONDS
-from audiolm_jax.layers.linear import project
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
-from audiolm_jax.pipeline.train import TrainJob
+from audiolm_jax.pipeline.train_job import TrainJob
 from audiolm_jax.tokenizers.interfaces import Codec
 
 _REFERENCE_FLOPS = 430e9  # of that product, where the rates were measured
@@ -32,17 +27,11 @@ class Cost(NamedTuple):
     disk_bytes: float
 
 
-def _matrix_flops() -> float:
-    size, dtype = 1024, runtime.fastest_compute_type()
-    x, product = jnp.ones((size, size), dtype), jax.jit(lambda x: project(x, x, dtype))
-    return 2 * size**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=8))
-
-
 class Estimator:
     def __init__(self, seconds: float, semantic: SemanticConfig, codec: Codec, levels: int) -> None:
         """For a corpus of `seconds`."""
         self._seconds, self._semantic, self._codec, self._levels = seconds, semantic, codec, levels
-        self._flops = _matrix_flops()
+        self._flops = runtime.peak_flops()
         self._slowdown = _REFERENCE_FLOPS / self._flops
         self._semantic_rate = _ENCODER_RATE / semantic.pool
         self._encoder_bytes = semantic.layer * _ENCODER_LAYER_BYTES
@@ -69,12 +58,12 @@ class Estimator:
             "semantic": (self._semantic_rate, self._semantic.clusters),
             "coarse": (codec.frame_rate * coarse, codec.codebook_size),
             "fine": (codec.frame_rate * (self._levels - coarse), codec.codebook_size),
-        }[job.task]
+        }[job.model.name]
         return rate, network.width * (network.layers * (4 * network.width + 2 * network.mlp_width) + classes)
 
     def train(self, job: TrainJob, steps: int) -> Cost:
         (rate, parameters), network = self._stage(job), job.model.network
-        length = rate * (job.model.crop_seconds or CROP_SECONDS[job.task])
+        length = rate * (job.model.crop_seconds or CROP_SECONDS[job.model.name])
         per_token = (8 if network.remat else 6) * (parameters + network.layers * network.width * length)
         flops = steps * job.trainer.batch_size * length * per_token * (1 + _CACHED_WIDTH / network.width)
         disk = 12 * parameters * job.trainer.keep_checkpoints  # float32 weights and two moments

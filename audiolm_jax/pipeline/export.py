@@ -1,7 +1,7 @@
-"""Joins three trained stages and their tokenizers into a bundle."""
+"""Joins trained stages and their tokenizers into a bundle."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -9,33 +9,55 @@ import numpy as np
 
 from audiolm_jax import atomic, runtime
 from audiolm_jax.errors import UserError
-from audiolm_jax.generation.parts import Parts, check_stages, check_tokenizer
-from audiolm_jax.layers.weights import with_weights
+from audiolm_jax.generation.parts import Parts, check_stages, check_tokenizer, streams_of
+from audiolm_jax.generation.sampling import TEMPERATURES
 from audiolm_jax.models.layout import STAGES, STREAMS, StageName, TokenLayout
 from audiolm_jax.models.stage import Batch, Stage
+from audiolm_jax.paths import AnyPath, Location, location
 from audiolm_jax.pipeline.model_card import model_card
-from audiolm_jax.pipeline.train import stored_spec, stored_weights
+from audiolm_jax.pipeline.train import stored_spec
 from audiolm_jax.storage import bundles, checkpoints, documents
+from audiolm_jax.storage.pretrained import is_folder
+from audiolm_jax.storage.records import Stream, StreamName
+from audiolm_jax.tokenizers.interfaces import Tokenizer
 from audiolm_jax.tokenizers.registry import load_codec
 from audiolm_jax.tokenizers.semantic import load_semantic
 
 log = logging.getLogger(__name__)
 
-TEMPERATURES: dict[StageName, float] = {"semantic": 0.6, "coarse": 0.8, "fine": 0.6}  # the paper's
+_TOKENIZERS: dict[StreamName, tuple[str, str, Callable[[AnyPath], Tokenizer]]] = {  # flag, folder, loader
+    "semantic": ("--semantic", bundles.SEMANTIC_TOKENIZER, load_semantic),
+    "acoustic": ("--codec", bundles.CODEC, load_codec),
+}
 
 _logits = jax.jit(Stage.target_logits)
 
 
-def _by_stage(model_dirs: Sequence[Path]) -> dict[StageName, checkpoints.Checkpoint]:
+def _by_stage(model_dirs: Sequence[Location], step: int | None) -> dict[StageName, checkpoints.Checkpoint]:
     found: dict[StageName, checkpoints.Checkpoint] = {}
-    for checkpoint in map(checkpoints.find, model_dirs):
+    for checkpoint in (checkpoints.find(folder, step) for folder in model_dirs):
         name = stored_spec(checkpoint).tokens.stage
         if name in found:
             raise UserError(
                 f"{found[name].path} and {checkpoint.path} are both {name} stages. Give one of each."
             )
+        if not checkpoint.description().tokenizers:
+            raise UserError(
+                f"{checkpoint.path} was trained with no RECORDS_DIR, so it has no tokenizer to export."
+            )
         found[name] = checkpoint
-    return found
+    return {name: found[name] for name in STAGES if name in found}
+
+
+def _copy_tokenizer(name: StreamName, stream: Stream, given: AnyPath | None, place: str, draft: Path) -> str:
+    """Returns the name that the model card gives it."""
+    flag, folder, load = _TOKENIZERS[name]
+    if not given and is_folder(place) and not location(place).is_dir():
+        raise UserError(f"The stages' tokenizer is no longer in {place}. Say where it is with {flag}.")
+    tokenizer = load(given or place)
+    check_tokenizer(tokenizer, stream)
+    tokenizer.save(draft / folder)
+    return tokenizer.public_name
 
 
 def _random_batch(tokens: TokenLayout) -> Batch:
@@ -47,7 +69,8 @@ def _random_batch(tokens: TokenLayout) -> Batch:
 
 def _verify(parts: Parts, expected: Mapping[StageName, np.ndarray]) -> None:
     """Reads every part back, as generation will."""
-    _ = parts.codec, parts.semantic_tokenizer
+    for stream in streams_of(parts.specs):
+        _ = parts.codec if stream == "acoustic" else parts.semantic_tokenizer
     for name, logits in expected.items():
         if not np.array_equal(_logits(parts.stage(name), _random_batch(parts.specs[name].tokens)), logits):
             raise UserError(
@@ -56,49 +79,40 @@ def _verify(parts: Parts, expected: Mapping[StageName, np.ndarray]) -> None:
 
 
 def export(
-    model_dirs: Sequence[Path],
-    out: Path,
-    semantic: Path | None = None,
-    codec: str | None = None,
+    model_dirs: Sequence[Location],
+    out: Location,
+    semantic: AnyPath | None = None,
+    codec: AnyPath | None = None,
     top_k: Sequence[int] = (0, 0, 0),
+    step: int | None = None,
 ) -> None:
     """The tokenizers are looked for where they were during training, unless they are given."""
     runtime.enable_compilation_cache()
     atomic.require_vacant(out)
-    found = _by_stage(model_dirs)
+    found = _by_stage(model_dirs, step)
     specs = {name: stored_spec(checkpoint) for name, checkpoint in found.items()}
     check_stages(specs)
-    places, tokens = found["coarse"].description().tokenizers, specs["coarse"].tokens
-    for flag, given, place in (
-        ("--semantic", semantic, places["semantic"]),
-        ("--codec", codec, places["acoustic"]),
-    ):
-        if not given and Path(place).is_absolute() and not Path(place).is_dir():
-            raise UserError(f"The stages' tokenizer is no longer in {place}. Say where it is with {flag}.")
+    places = {
+        name: x for checkpoint in found.values() for name, x in checkpoint.description().tokenizers.items()
+    }
+    given = {"semantic": semantic, "acoustic": codec}
 
     with atomic.new_folder(out) as draft:
-        semantic_tokenizer = load_semantic(semantic or places["semantic"])
-        check_tokenizer(semantic_tokenizer, tokens.stream("semantic"))
-        acoustic_tokenizer = load_codec(codec or places["acoustic"])
-        check_tokenizer(acoustic_tokenizer, tokens.stream("acoustic"))
-        semantic_tokenizer.save(draft / bundles.SEMANTIC_TOKENIZER)
-        acoustic_tokenizer.save(draft / bundles.CODEC)
-        names = semantic_tokenizer.manifest.encoder, acoustic_tokenizer.public_name
-        del semantic_tokenizer, acoustic_tokenizer  # the check below reads them again
-
+        names = {
+            name: _copy_tokenizer(name, stream, given[name], places[name], draft)
+            for name, stream in streams_of(specs).items()
+        }
         stages, logits = {}, {}
-        for name, kept in zip(STAGES, top_k, strict=True):
-            spec, weights = specs[name], stored_weights(found[name])
-            logits[name] = np.asarray(
-                _logits(with_weights(Stage.shapes_only(spec), weights), _random_batch(spec.tokens))
-            )
-            fingerprint = bundles.write_weights(draft, name, jax.device_get(weights))
-            sampling = bundles.Sampling(TEMPERATURES[name], kept)
+        for name, checkpoint in found.items():
+            spec, weights = specs[name], checkpoint.read("weights")
+            logits[name] = np.asarray(_logits(Stage.of(spec, weights), _random_batch(spec.tokens)))
+            fingerprint = bundles.write_weights(draft, name, weights)
+            sampling = bundles.Sampling(TEMPERATURES[name], top_k[STAGES.index(name)])
             stages[str(name)] = bundles.BundledStage(
-                documents.to_json(spec), found[name].step, fingerprint, sampling
+                documents.to_json(spec), checkpoint.step, fingerprint, sampling
             )
         documents.write(draft / bundles.MANIFEST, bundles.BundleManifest(stages))
         parts = Parts(draft)
         _verify(parts, logits)
-        atomic.write_text(draft / bundles.CARD, model_card(parts, *names))
-    log.info("Wrote %s.", out)
+        atomic.write_text(draft / bundles.CARD, model_card(parts, names))
+    log.info("Wrote %s: %s.", out, ", ".join(f"{name} at step {x.step}" for name, x in found.items()))

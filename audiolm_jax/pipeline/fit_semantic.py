@@ -5,7 +5,6 @@ import heapq
 import logging
 import math
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -15,6 +14,7 @@ from audiolm_jax import atomic, audio, runtime
 from audiolm_jax.data import segments
 from audiolm_jax.data.corpus import Corpus
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import Location, resolved
 from audiolm_jax.tokenizers import kmeans
 from audiolm_jax.tokenizers.interfaces import Encoder, Features
 from audiolm_jax.tokenizers.registry import load_encoder
@@ -43,17 +43,17 @@ def _sample_features(corpus: Corpus, encoder: Encoder, config: SemanticConfig) -
     rng = np.random.default_rng(config.seed)
     recordings = corpus.splits["train"]
     rate: Fraction = encoder.exact_frame_rate / config.pool
-    available = sum(recording.seconds for recording in recordings) * rate
+    available = corpus.seconds_in(recordings) * rate
     share = min(1.0, config.max_frames / available)
     sample: list[Features] = [np.zeros((0, encoder.width), np.float32)]
     frames = 0
     with tqdm(desc="fit-semantic", total=int(available * share), unit="frame", disable=None) as progress:
         for index in rng.permutation(len(recordings)):
             recording = recordings[index]
-            # Cuts at quiet points leave a window at least three quarters full.
-            windows = math.ceil(recording.seconds * share / (0.75 * encoder.window_seconds))
-            pieces = segments.cut(recording.path, rate, encoder.window_seconds)
             try:
+                # Cuts at quiet points leave a window at least three quarters full.
+                windows = math.ceil(recording.seconds() * share / (0.75 * encoder.window_seconds))
+                pieces = segments.pieces(recording.read(), rate, encoder.window_seconds)
                 chosen = heapq.nsmallest(windows, pieces, key=lambda _: rng.random())
             except audio.UnreadableAudio as error:
                 log.warning("Skipped %s: %s.", recording.source, error.reason)
@@ -69,7 +69,7 @@ def _sample_features(corpus: Corpus, encoder: Encoder, config: SemanticConfig) -
     return np.concatenate(sample)
 
 
-def fit_semantic(corpus: Corpus, out: Path, config: SemanticConfig) -> SemanticTokenizer:
+def fit_semantic(corpus: Corpus, out: Location, config: SemanticConfig) -> SemanticTokenizer:
     atomic.require_vacant(out)
     dtype = config.dtype or runtime.fastest_compute_type()
     encoder = load_encoder(config.encoder, config.layer, dtype)
@@ -78,6 +78,6 @@ def fit_semantic(corpus: Corpus, out: Path, config: SemanticConfig) -> SemanticT
     tokenizer = SemanticTokenizer(encoder, config.layer, config.pool, dtype, clusters)
     with atomic.new_folder(out) as draft:
         tokenizer.save(draft)
-    tokenizer.name = str(out.resolve())
+    tokenizer.name = str(resolved(out))
     log.info("Fitted %d clusters on %d frames, and wrote %s.", config.clusters, len(features), out)
     return tokenizer

@@ -1,14 +1,21 @@
 """The page in a bundle that says what it holds, and under which licences."""
 
 import re
+from collections.abc import Mapping
 
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.layers.weights import variables
-from audiolm_jax.models.layout import STAGES, StageName
+from audiolm_jax.models.layout import StageName
 from audiolm_jax.models.stage import Stage
+from audiolm_jax.storage.records import StreamName
 from audiolm_jax.training.logs import parameter_count
 
 _LICENCES = {"facebook/w2v-bert-2.0": "MIT, by Meta", "kyutai/mimi": "CC BY 4.0, by Kyutai"}
+
+_ROWS = {
+    "semantic": "| `semantic_tokenizer/encoder` | {} Only the layers in use are kept. |",
+    "acoustic": "| `codec` | {} |",
+}
 
 _CARD = """\
 # AudioLM bundle
@@ -23,10 +30,9 @@ Made with audiolm-jax. To hear it: `audiolm generate THIS_FOLDER --seconds 7 --o
 
 | Folder | Weights from | Licence |
 |---|---|---|
-| `semantic_tokenizer/encoder` | {encoder} Only the layers in use are kept. |
-| `codec` | {codec} |
+{tokenizers}
 
-The three stages and the centroids were trained on audio whose own terms may apply to them.
+The stages and the centroids were trained on audio whose own terms may apply to them.
 
 ## Use
 
@@ -50,6 +56,10 @@ def _stage_row(parts: Parts, name: StageName) -> str:
     )
 
 
-def model_card(parts: Parts, encoder: str, codec: str) -> str:
-    stages = "\n".join(_stage_row(parts, name) for name in STAGES)
-    return _CARD.format(stages=stages, encoder=_tokenizer_cells(encoder), codec=_tokenizer_cells(codec))
+def model_card(parts: Parts, tokenizers: Mapping[StreamName, str]) -> str:
+    return _CARD.format(
+        stages="\n".join(_stage_row(parts, name) for name in parts.specs),
+        tokenizers="\n".join(
+            _ROWS[stream].format(_tokenizer_cells(name)) for stream, name in tokenizers.items()
+        ),
+    )

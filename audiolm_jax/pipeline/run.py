@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from audiolm_jax import atomic
 from audiolm_jax.data import spoken_grammar
 from audiolm_jax.data.corpus import Corpus, scan
+from audiolm_jax.data.shards import Tokenizers
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.models.layout import StageName
@@ -20,11 +21,12 @@ from audiolm_jax.pipeline import costs, samples
 from audiolm_jax.pipeline.export import export
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig, fit_semantic
 from audiolm_jax.pipeline.run_config import RunConfig
-from audiolm_jax.pipeline.tokenize import corpus_fingerprint, tokenize
-from audiolm_jax.pipeline.train import TrainJob, prepare, train
-from audiolm_jax.storage import bundles, checkpoints, documents, records
+from audiolm_jax.pipeline.tokenize import tokenize
+from audiolm_jax.pipeline.train import prepare, train
+from audiolm_jax.pipeline.train_job import TrainJob
+from audiolm_jax.storage import bundles, checkpoints, documents, records, tensors
 from audiolm_jax.tokenizers.registry import load_codec
-from audiolm_jax.tokenizers.semantic import load_semantic
+from audiolm_jax.training.trainer import resume_point
 
 log = logging.getLogger(__name__)
 
@@ -56,16 +58,16 @@ class _Step(NamedTuple):
 class _Run:
     """Each step looks at the disk to see whether it is done."""
 
-    def __init__(self, out: Path, audio: Path | None, config: RunConfig, jobs: Jobs) -> None:
+    def __init__(self, out: Path, given: Corpus | None, config: RunConfig, jobs: Jobs) -> None:
         self._config, self._jobs = config, jobs
-        self._given = scan(audio, leave_out=out) if audio else None
+        self._given = given
         self._spoken, self._semantic, self._records = (
             out / "corpus",
             out / "semantic_tokenizer",
             out / RECORDS,
         )
         self._bundle, self._samples = out / "bundle", out / "samples"
-        source = corpus_fingerprint(self._given) if self._given else f"{config.corpus_clips} built-in clips"
+        source = self._given.fingerprint if self._given else f"{config.corpus_clips} built-in clips"
         self.manifest = _Manifest(source, config.semantic, config.codec, config.levels)
 
     def _corpus(self) -> Corpus:
@@ -78,8 +80,8 @@ class _Run:
         fit_semantic(self._corpus(), self._semantic, self._config.semantic)
 
     def _tokenize(self) -> None:
-        semantic, codec = load_semantic(self._semantic), load_codec(self._config.codec)
-        tokenize(self._corpus(), self._records, semantic, codec, self._config.levels)
+        tokenizers = Tokenizers(str(self._semantic), self._config.codec, self._config.levels)
+        tokenize(self._corpus(), self._records, tokenizers)
 
     def _export(self) -> None:
         for name in samples.NAMES:
@@ -92,8 +94,10 @@ class _Run:
     def _write_samples(self) -> None:
         written = records.Records(self._records)
         longest = max(written.segments("validation") or written.segments("train"), key=lambda s: s.length)
-        paths = {r.source: r.path for split in self._corpus().splits.values() for r in split}
-        samples.write_samples(self._bundle, paths[longest.source], self._samples, self._config.sample_seconds)
+        sources = {r.source: r for split in self._corpus().splits.values() for r in split}
+        samples.write_samples(
+            self._bundle, sources[longest.source], self._samples, self._config.sample_seconds
+        )
 
     def steps(self) -> Iterator[_Step]:
         config, codec = self._config, load_codec(self._config.codec)
@@ -103,7 +107,9 @@ class _Run:
                 f"COARSE_LEVELS leaves the fine stage none of the {config.levels} levels. Lower it."
             )
         seconds = (
-            self._given.seconds if self._given else config.corpus_clips * spoken_grammar.SECONDS_PER_CLIP
+            sum(self._given.seconds.values())
+            if self._given
+            else config.corpus_clips * spoken_grammar.SECONDS_PER_CLIP
         )
         estimate = costs.Estimator(seconds, config.semantic, codec, config.levels)
         if not self._given and not spoken_grammar.is_spoken(self._spoken):
@@ -113,20 +119,23 @@ class _Run:
             yield _Step("fit-semantic", estimate.fit(), self._fit)
         if not (self._records / records.INDEX).exists():
             yield _Step("tokenize", estimate.tokenize(), self._tokenize)
-        jobs, final_steps, outdated = [job for job, _ in self._jobs.values()], {}, False
-        for name, (job, config_text) in self._jobs.items():
-            latest = checkpoints.latest(job.model_dir)
-            done = latest.step if latest else 0
-            final_steps[name] = max(done, job.trainer.train_steps)
-            if latest:
-                prepare(job)  # refuses another model now, and even if there is nothing left to train
-            if done < final_steps[name]:
-                outdated = True  # also where a stage is trained anew, to the step that the bundle has
-                cost = estimate.train(job, final_steps[name] - done)
-                yield _Step(f"train {name}", cost, functools.partial(train, job, config_text))
+        jobs, outdated = [job for job, _ in self._jobs.values()], False
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
-        wanted = list(zip(final_steps.values(), config.top_k, strict=True))
-        outdated |= [(stage.step, stage.sampling.top_k) for stage in bundled.values()] != wanted
+        for (name, (job, config_text)), top_k in zip(self._jobs.items(), config.top_k, strict=True):
+            # Other settings are refused now, and even if there is nothing left to train.
+            latest = checkpoints.latest(job.model_dir) and resume_point(
+                prepare(job).description, job.model_dir
+            )
+            left = job.trainer.train_steps - (latest.step if latest else 0)
+            if latest and left <= 0:
+                wanted = latest.step, tensors.fingerprint(latest.read("weights")), top_k
+                stage = bundled.get(name)
+                outdated |= not stage or (stage.step, stage.fingerprint, stage.sampling.top_k) != wanted
+            else:
+                outdated = True
+                yield _Step(
+                    f"train {name}", estimate.train(job, left), functools.partial(train, job, config_text)
+                )
         if outdated:
             yield _Step("export", estimate.export(jobs), self._export)
         if outdated or not all((self._samples / name).exists() for name in samples.NAMES):
@@ -137,9 +146,9 @@ class _Run:
             )
 
 
-def run(out: Path, audio: Path | None, config: RunConfig, jobs: Jobs) -> None:
-    """With no `audio`, on the built-in corpus. Each job comes with the text of its config."""
-    work, path = _Run(out, audio, config, jobs), out / _MANIFEST
+def run(out: Path, given: Corpus | None, config: RunConfig, jobs: Jobs) -> None:
+    """With none `given`, on the built-in corpus. Each job comes with the text of its config."""
+    work, path = _Run(out, given, config, jobs), out / _MANIFEST
     if not path.exists():
         atomic.require_vacant(out)
     elif (stored := documents.read(path, _Manifest)) != work.manifest:

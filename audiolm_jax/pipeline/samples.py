@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from audiolm_jax import audio
+from audiolm_jax.data.recordings import Recording
 from audiolm_jax.generation.audiolm import load
 
 log = logging.getLogger(__name__)
@@ -14,9 +15,9 @@ NAMES = (*_UNCONDITIONAL, *_FROM_SOURCE)
 _PROMPT_SHARE = 0.3
 
 
-def write_samples(bundle: Path, source: Path, out: Path, seconds: float) -> None:
+def write_samples(bundle: Path, source: Recording, out: Path, seconds: float) -> None:
     """`source` is a recording for the model to say again, and to go on from the start of."""
-    model, original = load(bundle), audio.read_clip(source, seconds=seconds)
+    model, original = load(bundle), audio.joined(source.read().blocks, seconds)
     prompt_seconds = min(float(original.seconds), seconds * _PROMPT_SHARE)
     clips = [
         *model.generate(seconds=seconds, seed=range(len(_UNCONDITIONAL))),

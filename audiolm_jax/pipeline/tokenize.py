@@ -1,179 +1,130 @@
-"""Turns a corpus into records, shard by shard. A rerun makes only what is missing."""
+"""Turns a corpus into records, shard by shard, on every device. A rerun makes only what is missing."""
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
-from pathlib import Path
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from typing import Any
 
-import numpy as np
+import jax
 from tqdm import tqdm
 
-from audiolm_jax import atomic, audio, runtime, timegrid
-from audiolm_jax.data import segments
-from audiolm_jax.data.corpus import Corpus, Recording, transcript
+from audiolm_jax import atomic, hosts
+from audiolm_jax.data import shards
+from audiolm_jax.data.corpus import Corpus
+from audiolm_jax.data.recordings import Recording
+from audiolm_jax.data.shards import Encoders, Tokenizers
 from audiolm_jax.errors import UserError
-from audiolm_jax.storage import documents, record_writer, records, tensors
-from audiolm_jax.storage.records import Segment, SegmentList, Shard, StreamName
-from audiolm_jax.tokenizers.interfaces import Codec, Codes, Tokenizer
-from audiolm_jax.tokenizers.semantic import SemanticTokenizer
+from audiolm_jax.paths import Location
+from audiolm_jax.storage import documents, record_writer, records
+from audiolm_jax.storage.records import SegmentList, Shard, StreamName
 
 log = logging.getLogger(__name__)
 
-_SHARD_SECONDS, _MOST_SHARDS = 300, 2048
-_CPU_GROUP_SECONDS, _ACCELERATOR_GROUP_SECONDS = 60, 1200  # audio held at once, to be batched by length
+_SKIPS_SHOWN = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class StreamEncoder:
-    tokenizer: Tokenizer
-    levels: int
-    size: int
-    vectors: np.ndarray | None
-    encode: Callable[[Sequence[audio.Wave]], list[Codes]]
+class ShardJob:
+    out: Location
+    shard: Shard
+    recordings: list[Recording]
+    streams: list[StreamName]  # those that it still lacks
+    seconds: float
 
-    @property
-    def manifest(self) -> records.StreamManifest:
-        stream = records.Stream(
-            self.tokenizer.exact_frame_rate, self.levels, self.size, self.tokenizer.fingerprint
+    def run(self, encoders: Encoders, advance: Callable[[float], object] = lambda seconds: None) -> None:
+        needed = {name: encoders[name] for name in self.streams}
+        listed, tokens = shards.tokenize_shard(
+            self.recordings, needed, shards.grid_rate_of(encoders), advance
         )
-        return records.StreamManifest(stream, self.tokenizer.name)
+        path = self.shard.segments_path(self.out)
+        if not path.exists():
+            documents.write(path, listed)
+        elif documents.read(path, SegmentList).segments != listed.segments:
+            raise UserError(
+                f"The audio listed in {path} has changed since it was tokenized. Choose another folder."
+            )
+        for name, codes in tokens.items():
+            record_writer.write_tokens(self.out, name, self.shard, [s.id for s in listed.segments], codes)
 
 
-def stream_encoders(
-    semantic: SemanticTokenizer, codec: Codec, levels: int
-) -> dict[StreamName, StreamEncoder]:
-    codec.check_levels(levels)
-    return {
-        "semantic": StreamEncoder(
-            semantic,
-            levels=1,
-            size=semantic.clusters,
-            vectors=semantic.kmeans.centroids[None],
-            encode=lambda waves: [tokens[:, None] for tokens in semantic.encode_batch(waves)],
-        ),
-        "acoustic": StreamEncoder(
-            codec,
-            levels=levels,
-            size=codec.codebook_size,
-            vectors=codec.code_vectors(levels),
-            encode=lambda waves: codec.encode_batch(waves, levels),
-        ),
-    }
+Runner = Callable[[Sequence[ShardJob], Tokenizers, Encoders], None]  # the encoders are loaded already
 
 
-def _plan_shards(corpus: Corpus) -> dict[Shard, list[Recording]]:
-    target = max(_SHARD_SECONDS, corpus.seconds / _MOST_SHARDS)
-    plan: dict[Shard, list[Recording]] = {}
-    for split, recordings in corpus.splits.items():
-        groups: list[list[Recording]] = []
-        seconds = target
-        for recording in recordings:
-            if seconds >= target:
-                groups.append([])
-                seconds = 0
-            groups[-1].append(recording)
-            seconds += recording.seconds
-        plan |= {Shard(split, index, len(groups)): group for index, group in enumerate(groups)}
-    return plan
+def on_local_devices(jobs: Sequence[ShardJob], tokenizers: Tokenizers, loaded: Encoders) -> None:
+    """A thread for each device, with its own copy of the weights."""
+    devices, stopped = jax.local_devices()[: len(jobs)], threading.Event()
+    waiting: queue.SimpleQueue[ShardJob | None] = queue.SimpleQueue()
+    for job in [*jobs, *[None] * len(devices)]:
+        waiting.put(job)
+    total = sum(job.seconds for job in jobs)
+    progress = tqdm(desc="tokenize", total=total, unit="s", unit_scale=True, disable=None)
 
+    def advance(seconds: float) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        progress.update(min(seconds, total - progress.n))  # the total is an estimate
 
-def _groups(
-    recordings: Sequence[Recording], grid_rate: Fraction, skipped: dict[str, str]
-) -> Iterator[list[tuple[Recording, segments.Piece]]]:
-    """Pieces in groups of bounded length. A file that fails to decode is noted in `skipped`."""
-    limit = (_CPU_GROUP_SECONDS if runtime.on_cpu() else _ACCELERATOR_GROUP_SECONDS) * grid_rate
-    group, steps = [], 0
-    for recording in recordings:
+    def serve(device: Any) -> None:
+        with jax.default_device(device):
+            encoders = loaded if device == devices[0] else tokenizers.load()
+            for job in iter(waiting.get, None):
+                job.run(encoders, advance)
+                if progress.disable:
+                    log.info(
+                        "Tokenized %s shard %d of %d.", job.shard.split, job.shard.index + 1, job.shard.count
+                    )
+
+    with progress, ThreadPoolExecutor(max(1, len(devices))) as pool:
         try:
-            for piece in segments.cut(recording.path, grid_rate):
-                group.append((recording, piece))
-                steps += piece.steps
-                if steps >= limit:
-                    yield group
-                    group, steps = [], 0
-        except audio.UnreadableAudio as error:
-            skipped[recording.source] = error.reason
-    yield group
+            for served in as_completed([pool.submit(serve, device) for device in devices]):
+                served.result()
+        finally:
+            stopped.set()
 
 
-def tokenize_shard(
-    recordings: Sequence[Recording],
-    encoders: Mapping[StreamName, StreamEncoder],
-    grid_rate: Fraction,
-    advance: Callable[[float], object],
-) -> tuple[SegmentList, dict[StreamName, list[Codes]]]:
-    """The segments of some files, and their tokens in each stream. `advance` hears the seconds done."""
-    skipped: dict[str, str] = {}
-    cuts: list[tuple[Recording, int, int]] = []
-    tokens: dict[StreamName, list[Codes]] = {name: [] for name in encoders}
-    for group in _groups(recordings, grid_rate, skipped):
-        cuts += [(recording, piece.offset, piece.steps) for recording, piece in group]
-        for name, encoder in encoders.items():
-            tokens[name] += encoder.encode([piece.at(encoder.tokenizer.sample_rate) for _, piece in group])
-        advance(float(sum(piece.steps for _, piece in group) / grid_rate))
-    divided = {
-        recording.source for recording, offset, _ in cuts if offset
-    }  # no piece has the file's transcript
-    kept = [index for index, (recording, _, _) in enumerate(cuts) if recording.source not in skipped]
-    listed = [
-        Segment(
-            id=f"{recording.source}@{offset}",
-            source=recording.source,
-            offset=offset,
-            length=steps,
-            speaker=recording.speaker,
-            transcript=None if recording.source in divided else transcript(recording.path),
-        )
-        for recording, offset, steps in (cuts[index] for index in kept)
-    ]
-    return SegmentList(listed, skipped), {name: [codes[i] for i in kept] for name, codes in tokens.items()}
-
-
-def _write_shard(
-    out: Path, shard: Shard, listed: SegmentList, tokens: Mapping[StreamName, list[Codes]]
-) -> None:
-    path = shard.segments_path(out)
-    if path.exists() and documents.read(path, SegmentList).segments != listed.segments:
-        raise UserError(
-            f"The audio listed in {path} has changed since it was tokenized. Choose another folder."
-        )
-    documents.write(path, listed)
-    for name, codes in tokens.items():
-        record_writer.write_tokens(out, name, shard, [segment.id for segment in listed.segments], codes)
-
-
-def corpus_fingerprint(corpus: Corpus) -> str:
-    return tensors.fingerprint(
-        [[(r.source, r.path.stat().st_size) for r in rs] for rs in corpus.splits.values()]
+def _begin(corpus: Corpus, out: Location, planned: Sequence[Shard], encoders: Encoders) -> None:
+    counts = {split: sum(shard.split == split for shard in planned) for split in records.SPLITS}
+    record_writer.begin(
+        out, records.RecordsManifest(shards.grid_rate_of(encoders), counts, corpus.fingerprint)
     )
-
-
-def tokenize(corpus: Corpus, out: Path, semantic: SemanticTokenizer, codec: Codec, levels: int) -> None:
-    encoders = stream_encoders(semantic, codec, levels)
-    grid_rate = timegrid.shared_rate(semantic.exact_frame_rate, codec.exact_frame_rate)
-    plan = _plan_shards(corpus)
-    counts = {split: sum(shard.split == split for shard in plan) for split in records.SPLITS}
-    record_writer.begin(out, records.RecordsManifest(grid_rate, counts, corpus_fingerprint(corpus)))
     for name, encoder in encoders.items():
         record_writer.begin_stream(out, name, encoder.manifest, encoder.vectors)
 
-    missing = {
-        shard: needed
-        for shard in plan
-        if (needed := {name: e for name, e in encoders.items() if not shard.tokens_path(out, name).exists()})
-    }
-    seconds = sum(recording.seconds for shard in missing for recording in plan[shard])
-    with tqdm(desc="tokenize", total=seconds, unit="s", unit_scale=True, disable=None) as progress:
-        for shard, needed in missing.items():
-            _write_shard(out, shard, *tokenize_shard(plan[shard], needed, grid_rate, progress.update))
 
-    skipped = corpus.skipped | record_writer.finish(out, list(encoders))
+def _finish(corpus: Corpus, out: Location, names: Sequence[StreamName]) -> None:
+    skipped = corpus.skipped | record_writer.finish(out, names)
     atomic.write_text(out / "skipped.txt", "".join(f"{source}: {why}\n" for source, why in skipped.items()))
-    for source, reason in skipped.items():
+    for source, reason in list(skipped.items())[:_SKIPS_SHOWN]:
         log.warning("Skipped %s: %s.", source, reason)
+    if len(skipped) > _SKIPS_SHOWN:
+        log.warning("Skipped %d files in all. %s lists them.", len(skipped), out / "skipped.txt")
     written = records.Records(out)
-    train, held_out = (float(int(written.lengths(split).sum()) / grid_rate / 60) for split in records.SPLITS)
+    train, held_out = (
+        float(int(written.lengths(split).sum()) / written.manifest.grid_rate / 60) for split in records.SPLITS
+    )
     if not train:
         raise UserError(f"No training audio could be read. The reasons are in {out / 'skipped.txt'}.")
     log.info("Wrote %s: %.1f min for training and %.1f min held out.", out, train, held_out)
+
+
+def tokenize(
+    corpus: Corpus, out: Location, tokenizers: Tokenizers, runner: Runner = on_local_devices
+) -> None:
+    encoders, planned = tokenizers.load(), shards.plan(corpus)
+    hosts.on_first(lambda: _begin(corpus, out, list(planned), encoders))
+    hosts.require_shared(out)
+    finished = {name: record_writer.finished_shards(out, name, planned) for name in encoders}
+    jobs = [
+        ShardJob(out, shard, recordings, missing, corpus.seconds_in(recordings))
+        for shard, recordings in planned.items()
+        if (missing := [name for name in encoders if shard not in finished[name]])
+    ]
+    hosts.wait_for_all()  # so that all have seen the same shards missing
+    if len(jobs) < len(planned):
+        log.info("%d of %d shards are there already.", len(planned) - len(jobs), len(planned))
+    runner(jobs[jax.process_index() :: jax.process_count()], tokenizers, encoders)
+    hosts.wait_for_all()
+    hosts.on_first(lambda: _finish(corpus, out, list(encoders)))

@@ -1,28 +1,25 @@
-"""Trains one stage on records."""
+"""Trains one stage, on records or on a seqio task."""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from audiolm_jax import atomic, runtime
 from audiolm_jax.data import loader, statistics
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
-from audiolm_jax.layers.transformer import TransformerConfig
-from audiolm_jax.layers.weights import weights_of
 from audiolm_jax.models import code_table
-from audiolm_jax.models.layout import STREAMS, IdRange, LayoutName, StageName
+from audiolm_jax.models.layout import STAGES, STREAMS, Example, IdRange, TokenLayout
 from audiolm_jax.models.stage import Stage, StageSpec
-from audiolm_jax.paths import LocalPath
+from audiolm_jax.paths import Location
+from audiolm_jax.pipeline import paper, training_samples
+from audiolm_jax.pipeline.train_job import TrainJob
 from audiolm_jax.storage import checkpoints, documents
-from audiolm_jax.storage.records import Records
+from audiolm_jax.storage.records import Records, Split
 from audiolm_jax.training import logs, trainer
 
 log = logging.getLogger(__name__)
@@ -30,48 +27,30 @@ log = logging.getLogger(__name__)
 CONFIG = "config.gin"
 
 
-@dataclasses.dataclass(frozen=True)
-class StageConfig:
-    """A stage as users choose it. The records decide the rest of its `StageSpec`."""
-
-    name: StageName
-    network: TransformerConfig
-    layout: LayoutName = "aligned"
-    coarse_levels: PositiveInt = 4
-    crop_seconds: PositiveFloat | None = None  # None is the paper's: 30, 10 or 3
-    code_vectors: bool = False  # make the embeddings and heads projections of the tokenizers' own vectors
-    z_loss: NonNegativeFloat = 1e-4
-    dtype: runtime.ComputeType | None = None  # None is the machine's fastest, chosen when a run starts
+class _Data(NamedTuple):
+    tokens: TokenLayout
+    feed: loader.Feed
+    examples: Callable[[Split, int], list[Example]]  # up to so many, the same on every host
+    task: Task | None  # over the records, if there are any
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainJob:
-    model: StageConfig
-    trainer: trainer.TrainerConfig
-    records_dir: LocalPath
-    model_dir: LocalPath
-    task: StageName
-    initial_checkpoint_path: LocalPath | None = None
-
-    def __post_init__(self) -> None:
-        if self.task != self.model.name:
-            raise UserError(f"The {self.model.name} model cannot train on the {self.task} task.")
+class Prepared(NamedTuple):
+    data: _Data
+    spec: StageSpec
+    vectors: dict[str, np.ndarray]  # the weights that are never trained
+    description: checkpoints.Description
 
 
 def stored_spec(checkpoint: checkpoints.Checkpoint) -> StageSpec:
     return documents.from_json(StageSpec, checkpoint.description().model, checkpoint.path)
 
 
-def stored_weights(checkpoint: checkpoints.Checkpoint) -> Mapping[str, Any]:
-    return checkpoint.restore("weights", weights_of(Stage.shapes_only(stored_spec(checkpoint))))
+def _without_remat(spec: StageSpec) -> StageSpec:
+    """It changes no result, so a run may switch it, and it is not stored."""
+    return dataclasses.replace(spec, network=dataclasses.replace(spec.network, remat=False))
 
 
-def _vectors(records: Records, ids: IdRange | None) -> Any:
-    vectors = records.vectors(ids.stream) if ids else None
-    return None if ids is None or vectors is None else code_table.features(vectors[ids.columns])
-
-
-def _warm_start(path: Path, spec: StageSpec) -> Mapping[str, Any]:
+def _warm_start(path: Location, spec: StageSpec) -> Mapping[str, Any]:
     checkpoint = checkpoints.find(path)
     stored = stored_spec(checkpoint)
     # The crop and the way of training may change; the tokens and the weights' shapes may not.
@@ -87,34 +66,59 @@ def _warm_start(path: Path, spec: StageSpec) -> Mapping[str, Any]:
     )
     if alike != stored:
         raise UserError(f"{checkpoint.path} is of another model: {documents.differences(stored, alike)}.")
-    return jax.device_get(stored_weights(checkpoint))
+    return checkpoint.read("weights")
 
 
-def prepare(job: TrainJob) -> tuple[Task, StageSpec, dict[str, np.ndarray]]:
-    """The task, the model and its fixed weights. Refuses a model directory that holds another model."""
-    config, records = job.model, Records(job.records_dir)
-    task = Task(records, config.name, config.layout, config.coarse_levels, config.crop_seconds)
-    resumed = checkpoints.latest(job.model_dir)
+def _open_data(job: TrainJob) -> _Data:
+    config, seed = job.model, job.trainer.random_seed
+    sets = {Records(root): weight for root, weight in job.records_dir.items()}
+    task = Task(sets, config.name, config.layout, config.coarse_levels, config.crop_seconds) if sets else None
+    if task and job.task in STAGES:
+        return _Data(task.tokens, loader.RecordsFeed(task, seed), task.tiles, task)
+    if job.task in STAGES or not (task or config.name == "semantic"):
+        raise UserError("No value is set for RECORDS_DIR. Add --gin.RECORDS_DIR=VALUE.")
+    from audiolm_jax.data import seqio_feed
+
+    tokens = (
+        task.tokens if task else seqio_feed.layout_without_records(job.task, job.task_feature_lengths or {})
+    )
+    feed = seqio_feed.SeqioFeed(job.task, tokens, seed)
+    return _Data(tokens, feed, feed.examples, task)
+
+
+def _vectors(task: Task | None, ids: IdRange | None) -> Any:
+    vectors = task.records.vectors(ids.stream) if task and ids else None
+    return None if ids is None or vectors is None else code_table.features(vectors[ids.columns])
+
+
+def prepare(job: TrainJob, dtype: runtime.ComputeType | None = None) -> Prepared:
+    """`dtype` is for a job that names none. Without it, a run keeps its own or takes the fastest here."""
+    config, data = job.model, _open_data(job)
+    if job.token_rates == "paper":
+        paper.require_rates(data.tokens)
+    resumed = None if dtype else checkpoints.latest(job.model_dir)
     stored = stored_spec(resumed) if resumed else None
-    ranges = {"source_vectors": task.tokens.source, "target_vectors": task.tokens.target}
-    found = {name: _vectors(records, ids) for name, ids in ranges.items() if config.code_vectors}
+    ranges = {"source_vectors": data.tokens.source, "target_vectors": data.tokens.target}
+    found = {name: _vectors(data.task, ids) for name, ids in ranges.items() if config.code_vectors}
     vectors = {name: values for name, values in found.items() if values is not None}
     source_depth, target_depth = (vectors[name].shape[-1] if name in vectors else None for name in ranges)
     spec = StageSpec(
-        task.tokens,
+        data.tokens,
         config.network,
-        dtype=config.dtype or (stored.dtype if stored else runtime.fastest_compute_type()),
+        dtype=config.dtype or dtype or (stored.dtype if stored else runtime.fastest_compute_type()),
         z_loss=config.z_loss,
         source_depth=source_depth,
         target_depth=target_depth,
-        mean_duration=statistics.mean_duration(task) if config.name == "semantic" else 1.0,
+        mean_duration=statistics.mean_duration(data.task) if data.task and config.name == "semantic" else 1.0,
     )
-    if stored and stored != spec:
-        raise UserError(
-            f"{job.model_dir} holds a run with another model or other records "
-            f"({documents.differences(stored, spec)}). Choose another directory."
-        )
-    return task, spec, vectors
+    tokenizers = {
+        str(name): data.task.records.stream_manifest(name).tokenizer
+        for name in STREAMS[config.name]
+        if data.task
+    }
+    training = job.trainer.identity | data.feed.identity
+    description = checkpoints.Description(documents.to_json(_without_remat(spec)), tokenizers, training)
+    return Prepared(data, spec, vectors, description)
 
 
 def train(job: TrainJob, config_text: str) -> None:
@@ -122,22 +126,34 @@ def train(job: TrainJob, config_text: str) -> None:
     runtime.enable_compilation_cache()
     if (job.model_dir / CONFIG).exists() and not (job.model_dir / logs.MODEL_INFO).exists():
         raise UserError(f"Training would overwrite {job.model_dir / CONFIG}. Choose another MODEL_DIR.")
-    settings, (task, spec, vectors) = job.trainer, prepare(job)
-    held_out = task.tiles("validation", settings.eval_examples)
+    settings, (data, spec, vectors, description) = job.trainer, prepare(job)
+    tokens, start = data.tokens, job.initial_checkpoint_path
+    held_out, seen = (
+        data.examples("validation", settings.eval_examples),
+        data.examples("train", statistics.SAMPLE),
+    )
+    if not seen:
+        raise UserError(f"The task {job.task} has no examples in a split named train.")
     if not held_out:
-        log.warning("The records hold out no audio, which takes two files, so there is no held-out loss.")
-    start, unigram = job.initial_checkpoint_path, statistics.unigram(task)
+        log.warning(
+            "Nothing is held out, which takes two files or a validation split, so there is no such loss."
+        )
+    unigram = statistics.unigram(tokens, seen)
     # A new model starts as the unigram model, so that a short run spends no steps on counting.
-    fresh = vectors | {"head_bias": np.log(unigram[:, :-1] * task.tokens.target.size).astype(np.float32)}
-    tokenizers = {str(name): task.records.stream_manifest(name).tokenizer for name in STREAMS[job.task]}
+    fresh = vectors | {"head_bias": np.log(unigram[:, :-1] * tokens.target.size).astype(np.float32)}
     problem = trainer.Problem(
         build=functools.partial(Stage, spec),
-        description=checkpoints.Description(documents.to_json(spec), tokenizers),
+        description=description,
         given_weights=lambda: _warm_start(start, spec) if start else fresh,
-        batches=functools.partial(loader.training_batches, task, settings.batch_size, settings.random_seed),
-        held_out=loader.fixed_batches(task, held_out, settings.batch_size),
-        baselines={"unigram_loss": statistics.unigram_loss(task, unigram, held_out)} if held_out else {},
+        feed=data.feed,
+        held_out=loader.fixed_batches(tokens, held_out, settings.batch_size),
+        baselines={"unigram_loss": statistics.unigram_loss(tokens, unigram, held_out)} if held_out else {},
+        flops_per_example=spec.training_flops(),
+        sample=training_samples.sampler(spec, data.task.records) if data.task else None,
     )
-    trainer.train(
-        problem, settings, job.model_dir, lambda: atomic.write_text(job.model_dir / CONFIG, config_text)
-    )
+
+    def on_start() -> None:
+        atomic.write_text(job.model_dir / CONFIG, config_text)
+        log.info("Unlike the paper: %s.", "; ".join(paper.departures(spec, settings)))
+
+    trainer.train(problem, settings, job.model_dir, on_start)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import Location
 from audiolm_jax.storage import tensors
 
 MANIFEST, CARD = "bundle.json", "README.md"
@@ -38,13 +38,13 @@ class BundleManifest:
     stages: dict[str, BundledStage]
 
 
-def write_weights(root: Path, name: str, weights: Mapping[str, np.ndarray]) -> str:
+def write_weights(root: Location, name: str, weights: Mapping[str, np.ndarray]) -> str:
     """Returns their fingerprint."""
     tensors.write(root / f"{name}.safetensors", weights)
     return tensors.fingerprint(weights)
 
 
-def read_weights(root: Path, name: str, fingerprint: str) -> dict[str, np.ndarray]:
+def read_weights(root: Location, name: str, fingerprint: str) -> dict[str, np.ndarray]:
     path = root / f"{name}.safetensors"
     weights = tensors.read(path)
     if tensors.fingerprint(weights) != fingerprint:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from types import TracebackType
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
 
-_PREFIX = "checkpoint"
+_PREFIX, _COMMITTED = "checkpoint", "commit_success.txt"
+_READERS = "readers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,67 +24,102 @@ class Description:
 
     model: dict[str, Any]  # a document in a format of its own
     tokenizers: dict[str, str]  # for each stream that the model uses, where its tokenizer was
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)  # the data and what acts on it
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A finished checkpoint. Reading one changes nothing in its directory."""
 
-    path: Path
+    path: Location
     step: int
 
     def description(self) -> Description:
         return documents.read(self.path / "description" / "metadata", Description)
 
+    def require_same(self, description: Description) -> None:
+        """Refuses to go on as a run that would not have led here. The tokenizers may have moved."""
+        stored = dataclasses.replace(self.description(), tokenizers=description.tokenizers)
+        if changes := documents.differences(stored, description):
+            raise UserError(
+                f"{self.path.parent} holds a run with other settings or other records ({changes}). Choose "
+                "another directory, and set INITIAL_CHECKPOINT_PATH to keep the weights."
+            )
+
     def restore(self, item: str, shapes: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """`weights` or `optimizer`, sharded as `shapes` say and otherwise on one device."""
-        default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        target = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or default)
-            for name, x in shapes.items()
-        }
+        """`weights` or `optimizer`, sharded as `shapes` say. Every host must call it."""
         with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore((self.path / item).absolute(), target)
+            return checkpointer.restore(resolved(self.path / item), dict(shapes))
+
+    def read(self, item: str) -> dict[str, np.ndarray]:
+        """An item in this host's memory, whatever the other hosts are doing."""
+        alone = ocp.options.MultiprocessingOptions(jax.process_index(), {jax.process_index()}, "read")
+        handler, path = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), resolved(self.path / item)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            names = checkpointer.metadata(path).item_metadata.keys()
+            as_arrays = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+            return checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=as_arrays))
+
+    def readers(self) -> list[bytes]:
+        """The state of each of the data's readers, where a step's number alone does not give it."""
+        stored = self.read(_READERS) if (self.path / _READERS).exists() else {}
+        return [stored[str(index)].tobytes() for index in range(len(stored))]
 
 
-def _at(path: Path) -> Checkpoint | None:
-    match = re.fullmatch(rf"{_PREFIX}_(\d+)", path.name)  # an unfinished one has a suffix
-    return Checkpoint(path, int(match[1])) if match and path.is_dir() else None
+def _at(path: Location) -> Checkpoint | None:
+    match = re.fullmatch(rf"{_PREFIX}_(\d+)", path.name)
+    # On a disk an unfinished one has a suffix. A bucket cannot rename, so there Orbax marks the finished.
+    finished = match and ((path / _COMMITTED).exists() if in_bucket(path) else path.is_dir())
+    return Checkpoint(path, int(match[1])) if match and finished else None
 
 
-def latest(model_dir: Path) -> Checkpoint | None:
-    found = filter(None, map(_at, model_dir.glob(f"{_PREFIX}_*")))
-    return max(found, key=lambda checkpoint: checkpoint.step, default=None)
+def latest(model_dir: Location) -> Checkpoint | None:
+    # With no leading zeros, the longer number is the larger.
+    paths = sorted(model_dir.glob(f"{_PREFIX}_*"), key=lambda path: (len(path.name), path.name))
+    return next(filter(None, map(_at, reversed(paths))), None)
 
 
-def find(path: Path) -> Checkpoint:
-    """The checkpoint at `path`, or the latest one in it."""
-    if checkpoint := _at(path) or latest(path):
-        return checkpoint
-    cause = "holds no checkpoint" if path.exists() else "does not exist"
-    raise UserError(f"{path} {cause}. Give the MODEL_DIR of a trained stage.")
+def find(path: Location, step: int | None = None) -> Checkpoint:
+    """The checkpoint at `path`, or else that of `step` in it, or else its latest."""
+    found = _at(path) or (latest(path) if step is None else _at(path / f"{_PREFIX}_{step}"))
+    if found:
+        return found
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give the MODEL_DIR of a trained stage.")
+    if steps := sorted(kept.step for kept in map(_at, path.glob(f"{_PREFIX}_*")) if kept):
+        raise UserError(f"{path} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}.")
+    raise UserError(f"{path} holds no checkpoint. Give the MODEL_DIR of a trained stage.")
 
 
 class Writer:
-    """Saves in the background. Leaving the `with` block waits for the last save."""
+    """Saves in the background. It keeps the last `keep` checkpoints, and every multiple of `keep_period`."""
 
-    def __init__(self, model_dir: Path, description: Description, keep: int) -> None:
+    def __init__(
+        self, model_dir: Location, description: Description, keep: int, keep_period: int | None
+    ) -> None:
         options = ocp.CheckpointManagerOptions(
-            step_prefix=_PREFIX, max_to_keep=keep, cleanup_tmp_directories=True
+            step_prefix=_PREFIX, max_to_keep=keep, keep_period=keep_period, cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(model_dir.absolute(), options=options)
+        self._manager = ocp.CheckpointManager(resolved(model_dir), options=options)
         self._description = documents.to_json(description)
 
-    def save(self, step: int, weights: Mapping[str, jax.Array], optimizer: Mapping[str, jax.Array]) -> None:
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(weights),
-            optimizer=ocp.args.StandardSave(optimizer),
-            description=ocp.args.JsonSave(self._description),
-        )
-        self._manager.save(step, args=items, force=True)
+    def save(
+        self,
+        step: int,
+        weights: Mapping[str, jax.Array],
+        optimizer: Mapping[str, jax.Array],
+        readers: Sequence[bytes] = (),
+    ) -> None:
+        items = {
+            "weights": ocp.args.StandardSave(weights),
+            "optimizer": ocp.args.StandardSave(optimizer),
+            "description": ocp.args.JsonSave(self._description),
+        }
+        if readers and all(readers):
+            states = {str(index): np.frombuffer(state, np.uint8) for index, state in enumerate(readers)}
+            items[_READERS] = ocp.args.StandardSave(states)
+        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def close(self) -> None:
+        """Waits for the last save."""
         self._manager.close()

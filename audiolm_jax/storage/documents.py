@@ -1,13 +1,13 @@
 """JSON files that state their format and version, and hold one dataclass."""
 
 import json
-from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import pydantic
 
 from audiolm_jax import atomic
 from audiolm_jax.errors import UserError, first_problem
+from audiolm_jax.paths import Location
 
 
 class Document(Protocol):
@@ -23,7 +23,7 @@ def to_json(document: Document) -> dict[str, Any]:
     return {"format": document.FORMAT, "version": document.VERSION, **fields}
 
 
-def from_json(kind: type[D], content: Any, origin: Path) -> D:
+def from_json(kind: type[D], content: Any, origin: Location) -> D:
     if not isinstance(content, dict) or content.get("format") != kind.FORMAT:
         raise UserError(f"{origin} is not in the format {kind.FORMAT}.")
     if content.get("version") != kind.VERSION:
@@ -37,22 +37,23 @@ def from_json(kind: type[D], content: Any, origin: Path) -> D:
         raise UserError(f"{origin} is damaged ({first_problem(error)}).") from error
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
 
 
-def write(path: Path, document: Document) -> None:
+def write(path: Location, document: Document) -> None:
     atomic.write_text(path, json.dumps(to_json(document), indent=1) + "\n")
 
 
-def read(path: Path, kind: type[D]) -> D:
-    if not path.is_file():
+def read(path: Location, kind: type[D]) -> D:
+    try:
+        return from_json(kind, read_json(path), path)
+    except (FileNotFoundError, NotADirectoryError) as error:
         cause = f"it has no {path.name}" if path.parent.is_dir() else "there is no such folder"
-        raise UserError(f"Cannot open {path.parent} as {kind.FORMAT.replace('-', ' ')}: {cause}.")
-    return from_json(kind, read_json(path), path)
+        raise UserError(f"Cannot open {path.parent} as {kind.FORMAT.replace('-', ' ')}: {cause}.") from error
 
 
 def differences(old: Document, new: Document) -> str:

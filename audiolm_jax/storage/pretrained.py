@@ -10,6 +10,7 @@ import numpy as np
 
 from audiolm_jax import atomic
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import AnyPath, Location, in_bucket, location, resolved
 from audiolm_jax.storage import documents, tensors
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -29,22 +30,27 @@ def hub_file(name: str, filename: str) -> Path:
         ) from error
 
 
+def is_folder(name: str) -> bool:
+    """Whether a tokenizer's stored name is a place, and not a name on the hub."""
+    return location(name).is_absolute()
+
+
 class Pretrained:
     """Reads weights on demand and notes which, so that a fingerprint or a copy covers just those."""
 
-    def __init__(self, name: str | Path) -> None:
-        self.is_local = Path(name).is_dir()
-        self.name = str(Path(name).resolve() if self.is_local else name)
-        if not self.is_local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
+    def __init__(self, name: AnyPath) -> None:
+        self._is_folder = in_bucket(name) or location(name).is_dir()
+        self.name = str(resolved(location(name)) if self._is_folder else name)
+        if not self._is_folder and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
             raise UserError(f"{name} is neither a folder nor a hub name such as kyutai/mimi.")
         self.config: dict[str, Any] = documents.read_json(self._file(CONFIG))
         self._weights: Any = None
         self._digests: dict[str, str] = {}
         self._settings: dict[str, Any] = {}
 
-    def _file(self, filename: str) -> Path:
-        path = Path(self.name, filename) if self.is_local else hub_file(self.name, filename)
-        if not path.is_file():
+    def _file(self, filename: str) -> Location:
+        path = location(self.name) / filename if self._is_folder else hub_file(self.name, filename)
+        if not path.exists():
             raise UserError(f"{self.name} holds no pretrained model: it has no {filename}.")
         return path
 

@@ -1,27 +1,25 @@
 """Tokenized audio: its layout on disk, and random access to it with no TensorFlow or TFDS."""
 
 import dataclasses
-import functools
-import threading
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
+import google_crc32c
 import numpy as np
-from array_record.python.array_record_module import ArrayRecordReader
 from jaxtyping import Float, Int
 
-from audiolm_jax import timegrid
+from audiolm_jax import files, timegrid
 from audiolm_jax.errors import UserError
-from audiolm_jax.storage import documents, tensors
+from audiolm_jax.paths import AnyPath, Location, location
+from audiolm_jax.storage import documents, riegeli, tensors
 
 StreamName = Literal["semantic", "acoustic"]
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 
 MANIFEST, INDEX = "records.json", "index.safetensors"
-STREAM_MANIFEST, VECTORS = "stream.json", "vectors.safetensors"
-_OPEN_SHARDS = 128
+STREAM_MANIFEST, VECTORS, PLACES = "stream.json", "vectors.safetensors", "places"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,22 +73,41 @@ class SegmentList:
 
 
 @dataclasses.dataclass(frozen=True)
+class PlaceList:
+    """Where each segment's tokens lie in one shard of one stream. It is written after that shard."""
+
+    FORMAT: ClassVar[str] = "token-places"
+    VERSION: ClassVar[int] = 1
+
+    offsets: list[int]  # bytes, not counting Riegeli's block headers
+    checksums: list[int]  # CRC-32C
+    file_size: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Shard:
     split: Split
     index: int
     count: int
 
-    def segments_path(self, root: Path) -> Path:
-        return root / "segments" / f"{self.split}-{self.index:05d}.json"
+    @property
+    def list_name(self) -> str:
+        return f"{self.split}-{self.index:05d}.json"
 
-    def tokens_path(self, root: Path, name: StreamName) -> Path:
+    def segments_path(self, root: Location) -> Location:
+        return root / "segments" / self.list_name
+
+    def places_path(self, root: Location, name: StreamName) -> Location:
+        return root / name / PLACES / self.list_name
+
+    def tokens_path(self, root: Location, name: StreamName) -> Location:
         return (
             dataset_folder(root, name)
             / f"{name}-{self.split}.array_record-{self.index:05d}-of-{self.count:05d}"
         )
 
 
-def dataset_folder(root: Path, name: StreamName) -> Path:
+def dataset_folder(root: Location, name: StreamName) -> Location:
     """What `tfds.builder_from_directory` opens."""
     return root / name / "1.0.0"
 
@@ -100,25 +117,65 @@ def shards_of(manifest: RecordsManifest, split: Split) -> list[Shard]:
     return [Shard(split, index, count) for index in range(count)]
 
 
-class Records:
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root)
-        self.manifest = documents.read(self.root / MANIFEST, RecordsManifest)
-        self._require(self.root / INDEX)
-        self._index = tensors.read(self.root / INDEX)
-        self._reader = functools.lru_cache(_OPEN_SHARDS)(self._open)
-        self._streams: dict[StreamName, StreamManifest] = {}
+class Place(NamedTuple):
+    """Where one segment's tokens lie."""
 
-    def _require(self, path: Path) -> None:
-        if not path.exists():
+    span: files.Span
+    checksum: int
+    levels: int
+
+
+def read_tokens(places: Sequence[Place]) -> Iterator[Int[np.ndarray, "frames levels"]]:
+    """One read each. ArrayRecord's own reader takes several to open a shard, and there are thousands."""
+    for place, raw in zip(places, files.read_spans([place.span for place in places]), strict=True):
+        content = riegeli.without_block_headers(raw, place.span.start)
+        if google_crc32c.value(content) != place.checksum:
+            raise UserError(
+                f"The shard {place.span.path} is missing or damaged. Remove it and run tokenize again."
+            )
+        yield np.frombuffer(content, "<u2").reshape(-1, place.levels)
+
+
+class _Table(NamedTuple):
+    """A row for each segment of one stream and split."""
+
+    paths: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    checksums: np.ndarray
+
+
+class Records:
+    def __init__(self, root: AnyPath) -> None:
+        self.root = location(root)
+        self.manifest = documents.read(self.root / MANIFEST, RecordsManifest)
+        self._index = self._read_index(self.root)
+        self._streams: dict[StreamName, StreamManifest] = {}
+        self._tables: dict[tuple[StreamName, Split], _Table] = {}
+
+    def _read_index(self, folder: Location) -> dict[str, np.ndarray]:
+        if not (folder / INDEX).exists():
             raise UserError(
                 f"The records in {self.root} are unfinished. Run the same tokenize command again."
             )
+        return tensors.read(folder / INDEX)
 
     def stream_manifest(self, name: StreamName) -> StreamManifest:
         if name not in self._streams:
-            self._require(dataset_folder(self.root, name) / "dataset_info.json")
-            self._streams[name] = documents.read(self.root / name / STREAM_MANIFEST, StreamManifest)
+            index = self._read_index(self.root / name)
+            manifest = documents.read(self.root / name / STREAM_MANIFEST, StreamManifest)
+            stream = manifest.stream
+            step_bytes = 2 * stream.levels * timegrid.convert(1, self.manifest.grid_rate, stream.frame_rate)
+            for split in SPLITS:
+                paths = [str(shard.tokens_path(self.root, name)) for shard in shards_of(self.manifest, split)]
+                counts, offsets = np.diff(self._index[f"{split}/shard_starts"]), index[f"{split}/offsets"]
+                self._tables[name, split] = _Table(
+                    np.repeat(np.array(paths, object), counts),
+                    offsets,
+                    offsets + step_bytes * self.lengths(split).astype(np.int64),
+                    index[f"{split}/checksums"],
+                )
+            self._streams[name] = manifest
         return self._streams[name]
 
     def stream(self, name: StreamName) -> Stream:
@@ -137,21 +194,10 @@ class Records:
         paths = (shard.segments_path(self.root) for shard in shards_of(self.manifest, split))
         return [segment for path in paths for segment in documents.read(path, SegmentList).segments]
 
-    def _open(self, name: StreamName, split: Split, shard: int) -> tuple[ArrayRecordReader, threading.Lock]:
-        path = Shard(split, shard, self.manifest.shards[split]).tokens_path(self.root, name)
-        reader = ArrayRecordReader(str(path), "readahead_buffer_size:0,max_parallelism:0")
-        if not reader.ok():
-            raise UserError(f"The shard {path} is missing or damaged. Remove it and run tokenize again.")
-        return reader, threading.Lock()
+    def place(self, name: StreamName, split: Split, segment: int) -> Place:
+        levels, table = self.stream(name).levels, self._tables[name, split]
+        span = riegeli.span(table.paths[segment], int(table.starts[segment]), int(table.stops[segment]))
+        return Place(span, int(table.checksums[segment]), levels)
 
     def tokens(self, name: StreamName, split: Split, segment: int) -> Int[np.ndarray, "frames levels"]:
-        stream, starts = self.stream(name), self._index[f"{split}/shard_starts"]
-        shard = int(np.searchsorted(starts, segment, side="right")) - 1
-        reader, lock = self._reader(name, split, shard)
-        with lock:
-            (record,) = reader.read([int(segment - starts[shard])])
-        frames = timegrid.convert(
-            int(self.lengths(split)[segment]), self.manifest.grid_rate, stream.frame_rate
-        )
-        # The writer puts the tokens' bytes last in each tf.Example, so nothing needs parsing.
-        return np.frombuffer(record[-2 * frames * stream.levels :], "<u2").reshape(frames, stream.levels)
+        return next(read_tokens([self.place(name, split, segment)]))

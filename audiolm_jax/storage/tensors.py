@@ -3,30 +3,30 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from audiolm_jax import atomic
+from audiolm_jax import atomic, files
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import Location
 
 
-def open_file(path: Path) -> Any:
+def open_file(path: Location) -> Any:
     """A safetensors file whose arrays are read on demand."""
     try:
-        return safetensors.safe_open(path, "np", backend="pread")
+        return safetensors.safe_open(files.local_copy(path), "np", backend="pread")
     except (FileNotFoundError, safetensors.SafetensorError) as error:
         raise UserError(f"The weights in {path} are missing or damaged ({error}).") from error
 
 
-def read(path: Path) -> dict[str, np.ndarray]:
+def read(path: Location) -> dict[str, np.ndarray]:
     return open_file(path).get_tensors()
 
 
-def write(path: Path, arrays: Mapping[str, Any]) -> None:
+def write(path: Location, arrays: Mapping[str, Any]) -> None:
     with atomic.new_file(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask

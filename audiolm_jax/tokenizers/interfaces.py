@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from audiolm_jax.audio import Wave
 from audiolm_jax.errors import UserError
+from audiolm_jax.storage.pretrained import is_folder
 
 Codes = Int[np.ndarray, "frames levels"]
 Features = Float[np.ndarray, "frames width"]
@@ -30,7 +31,7 @@ class Tokenizer(abc.ABC):
     @property
     def public_name(self) -> str:
         """The name without a folder's location, for files that get shared."""
-        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+        return Path(self.name).name if is_folder(self.name) else self.name
 
     @property
     def exact_frame_rate(self) -> Fraction:

@@ -1,11 +1,11 @@
 """Loads a codec or an encoder by the `model_type` in its config.json. Users may add to both tables."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 from audiolm_jax import runtime
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import AnyPath
 from audiolm_jax.storage.pretrained import Pretrained
 from audiolm_jax.tokenizers.interfaces import Codec, Encoder
 from audiolm_jax.tokenizers.mimi import Mimi
@@ -19,7 +19,7 @@ ENCODERS: dict[str, Callable[[Pretrained, int, runtime.ComputeType], Encoder]] =
 Loader = TypeVar("Loader")
 
 
-def _find(name: str | Path, loaders: Mapping[str, Loader], kind: str) -> tuple[Loader, Pretrained]:
+def _find(name: AnyPath, loaders: Mapping[str, Loader], kind: str) -> tuple[Loader, Pretrained]:
     runtime.enable_compilation_cache()
     source = Pretrained(name)
     model_type = source.config.get("model_type", "nameless")
@@ -28,13 +28,13 @@ def _find(name: str | Path, loaders: Mapping[str, Loader], kind: str) -> tuple[L
     return loaders[model_type], source
 
 
-def load_codec(name: str | Path) -> Codec:
+def load_codec(name: AnyPath) -> Codec:
     """A codec from the Hugging Face hub or from a folder."""
     loader, source = _find(name, CODECS, "codec")
     return loader(source)
 
 
-def load_encoder(name: str | Path, layer: int = 15, dtype: runtime.ComputeType = "float32") -> Encoder:
+def load_encoder(name: AnyPath, layer: int = 15, dtype: runtime.ComputeType = "float32") -> Encoder:
     """An encoder from the Hugging Face hub or from a folder. Layers past `layer` are never read."""
     loader, source = _find(name, ENCODERS, "encoder")
     return loader(source, layer, dtype)

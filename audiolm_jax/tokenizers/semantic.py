@@ -12,6 +12,7 @@ from jaxtyping import Int
 
 from audiolm_jax.audio import Wave
 from audiolm_jax.errors import UserError
+from audiolm_jax.paths import AnyPath, location, resolved
 from audiolm_jax.runtime import ComputeType
 from audiolm_jax.storage import documents, tensors
 from audiolm_jax.tokenizers.interfaces import Encoder, Features, Tokenizer
@@ -59,6 +60,10 @@ class SemanticTokenizer(Tokenizer):
         self.manifest = SemanticManifest(encoder.public_name, layer, pool, dtype, self.fingerprint)
 
     @property
+    def public_name(self) -> str:
+        return self.manifest.encoder
+
+    @property
     def clusters(self) -> int:
         return len(self.kmeans.centroids)
 
@@ -72,8 +77,8 @@ class SemanticTokenizer(Tokenizer):
         documents.write(folder / MANIFEST, self.manifest)
 
 
-def load_semantic(folder: str | Path) -> SemanticTokenizer:
-    folder = Path(folder)
+def load_semantic(folder: AnyPath) -> SemanticTokenizer:
+    folder = location(folder)
     manifest = documents.read(folder / MANIFEST, SemanticManifest)
     encoder = load_encoder(folder / _ENCODER, manifest.layer, manifest.dtype)
     kmeans = KMeans(**tensors.read(folder / _KMEANS))
@@ -83,5 +88,5 @@ def load_semantic(folder: str | Path) -> SemanticTokenizer:
             f"The encoder, centroids and settings in {folder} are not the ones that were fitted together. "
             "Restore the folder, or run fit-semantic again."
         )
-    tokenizer.name, tokenizer.manifest = str(folder.resolve()), manifest
+    tokenizer.name, tokenizer.manifest = str(resolved(folder)), manifest
     return tokenizer

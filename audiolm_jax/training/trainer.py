@@ -1,42 +1,27 @@
-"""The one training loop."""
+"""The one training loop. Every host runs all of it, and the first also holds the lease and the logs."""
 
 import contextlib
 import dataclasses
 import logging
-import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jax
-from pydantic import Field, PositiveInt
-from tqdm import tqdm
 
-from audiolm_jax import sharding
+from audiolm_jax import hosts
+from audiolm_jax.audio import Clip
+from audiolm_jax.data.loader import Feed
 from audiolm_jax.errors import UserError
-from audiolm_jax.models.losses import Metrics
-from audiolm_jax.storage import checkpoints
-from audiolm_jax.training import logs
-from audiolm_jax.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
-from audiolm_jax.training.steps import Batch, Build, Steps, TrainState
+from audiolm_jax.exits import PreemptedTogether
+from audiolm_jax.paths import Location
+from audiolm_jax.storage import checkpoints, documents, lease
+from audiolm_jax.training import boards, host_rows, logs, stopping
+from audiolm_jax.training.config import TrainerConfig
+from audiolm_jax.training.optimizers import learning_rate
+from audiolm_jax.training.pace import Pace
+from audiolm_jax.training.steps import Batch, Build, Outcome, Steps, TrainState, make_steps
 
 log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainerConfig:
-    train_steps: PositiveInt  # absolute: a resumed run stops here too
-    batch_size: PositiveInt  # over all devices
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    num_microbatches: PositiveInt = 1
-    num_partitions: PositiveInt = 1
-    random_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    log_period: PositiveInt = 25
-    eval_period: PositiveInt = 1000
-    eval_examples: PositiveInt = 1024  # at most
-    checkpoint_period: PositiveInt = 1000
-    keep_checkpoints: PositiveInt = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,82 +31,165 @@ class Problem:
     build: Build
     description: checkpoints.Description
     given_weights: Callable[[], Mapping[str, Any]]  # those that a new run does not draw at random
-    batches: Callable[[range], Iterator[Batch]]  # one for each step
-    held_out: Sequence[Batch]
+    feed: Feed
+    held_out: Sequence[Batch]  # whole batches, the same on every host
     baselines: Mapping[str, float]  # logged beside the held-out metrics
+    flops_per_example: float
+    sample: Callable[[Mapping[str, Any]], Mapping[str, Clip]] | None = None  # from weights on the host
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+def _beside_weights(state: TrainState) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path({"": state.optimizer, "skipped": state.skipped})
+    return {jax.tree_util.keystr(path, simple=True, separator="/").lstrip("/"): x for path, x in leaves}
 
 
 def _restore(checkpoint: checkpoints.Checkpoint, shapes: TrainState) -> TrainState:
-    named = _by_name(shapes.optimizer)
+    named = _beside_weights(shapes)
     stored = checkpoint.restore("optimizer", named)
-    optimizer = jax.tree.unflatten(jax.tree.structure(shapes.optimizer), [stored[name] for name in named])
-    return TrainState(checkpoint.restore("weights", shapes.weights), optimizer)
+    rest = jax.tree.unflatten(jax.tree.structure(shapes[1:]), [stored[name] for name in named])
+    return TrainState(checkpoint.restore("weights", shapes.weights), *rest)
 
 
-def make_steps(build: Build, config: TrainerConfig) -> Steps:
-    mesh = sharding.make_mesh(config.num_partitions)
-    if config.batch_size % (mesh.shape["data"] * config.num_microbatches):
-        raise UserError(
-            f"A batch of {config.batch_size} cannot be split over {mesh.shape['data']} replicas and "
-            f"{config.num_microbatches} microbatches. Change BATCH_SIZE or num_microbatches."
-        )
-    return Steps(build, make_optimizer(config.optimizer, config.train_steps), mesh, config.num_microbatches)
+@dataclasses.dataclass
+class _Loop:
+    problem: Problem
+    config: TrainerConfig
+    steps: Steps
+    writer: checkpoints.Writer
+    run_log: logs.RunLog | None
+    told_to_stop: Callable[[], bool]
+    still_alive: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._share = host_rows.share_of(self.steps.rows, self.config.batch_size)
+        self._rate = jax.jit(learning_rate(self.config.optimizer, self.config.train_steps))
+        self._pace = Pace(self.problem.flops_per_example * self.config.batch_size)
+
+    def _on_devices(self, own_rows: Batch) -> Batch:
+        return host_rows.to_devices(own_rows, self.steps.rows, self.config.batch_size)
+
+    def _check(self, outcome: Outcome, step: int) -> int:
+        """Waits for a step, and returns how many in a row were skipped. No run ends on a streak."""
+        in_a_row = int(outcome.skipped.in_a_row)
+        if in_a_row >= self.config.max_skipped_steps or (in_a_row > 1 and step == self.config.train_steps):
+            raise UserError(
+                f"The loss or its gradient was not finite in {in_a_row} steps in a row, up to step {step}. "
+                "Start a new directory from the last checkpoint, with a lower learning rate."
+            )
+        return in_a_row
+
+    def _evaluate(self, state: TrainState, last: bool) -> dict[str, float]:
+        """Gives way to SIGTERM, unless the run is at its end anyway."""
+        metrics = []
+        for batch in self.problem.held_out:
+            if not last and self.told_to_stop():
+                return {}
+            own_rows = {name: x[list(self._share.rows)] for name, x in batch.items()}
+            metrics.append(jax.device_get(self.steps.evaluate(state.weights, self._on_devices(own_rows))))
+            self.still_alive()
+        values = {**logs.means(logs.summed(metrics)), **self.problem.baselines} if metrics else {}
+        return {f"eval/{name}": value for name, value in values.items()}
+
+    def _values(self, outcomes: Sequence[Outcome], step: int) -> dict[str, float]:
+        sums, skipped = logs.summed(outcome.metrics for outcome in outcomes), int(outcomes[-1].skipped.in_all)
+        return {
+            **logs.means(sums),
+            "learning_rate": float(self._rate(max(0, step - 1 - skipped))),
+            "skipped_steps": skipped,
+            **self._pace.values(len(outcomes), float(sums["loss"].weight), self.config.train_steps - step),
+        }
+
+    def _save(self, state: TrainState, step: int) -> None:
+        if self.run_log:
+            self.run_log.flush()
+        self.writer.save(step, state.weights, _beside_weights(state), hosts.gather(self.problem.feed.state()))
+
+    def _sample(self, state: TrainState, step: int) -> None:
+        if self.problem.sample:
+            weights = self.steps.replicate(state.weights)
+            if self.run_log:
+                self.run_log.write_audio(step, self.problem.sample(jax.device_get(weights)))
+            hosts.wait_for_all()
+
+    def _batches(self, first: int, readers: Sequence[bytes]) -> Iterator[tuple[int, Batch]]:
+        own = self.problem.feed.batches(range(first, self.config.train_steps), self._share, readers)
+        with contextlib.closing(own):
+            yield from enumerate(map(self._on_devices, self._pace.timed(own)), start=first + 1)
+
+    def run(self, state: TrainState, first: int, readers: Sequence[bytes], dropout_key: jax.Array) -> None:
+        config, save_due = self.config, False
+        unlogged: list[Outcome] = []
+        for step, batch in self._batches(first, readers):
+            if self.run_log:
+                self.run_log.before_step(step, state)
+            state, outcome = self.steps.train(state, batch, dropout_key, step)
+            if unlogged:  # stay one step ahead of the device, and no more
+                self._check(unlogged[-1], step - 1)
+            unlogged.append(outcome)
+            self.still_alive()
+
+            last, stop = step == config.train_steps, self.told_to_stop()
+            evaluate = last or step % config.eval_period == 0
+            sample = config.sample_period and step % config.sample_period == 0
+            save_due |= step % config.checkpoint_period == 0
+            if not (stop or evaluate or sample or save_due or step % config.log_period == 0):
+                continue
+            healthy = not self._check(outcome, step)
+            values = self._values(unlogged, step) | (self._evaluate(state, last) if evaluate else {})
+            if self.run_log:
+                self.run_log.write(step, values)
+            stop = stop or self.told_to_stop()
+            # Weights that may have diverged must not push the good checkpoints out.
+            if last or stop or (save_due and healthy):
+                self._save(state, step)
+                save_due = False
+            if stop and not last:
+                raise PreemptedTogether(f"Stopped on SIGTERM, with step {step} saved.")
+            if sample:
+                self._sample(state, step)
+            unlogged = []
+            self._pace.restart()
 
 
-def train(problem: Problem, config: TrainerConfig, model_dir: Path, on_start: Callable[[], None]) -> None:
+def resume_point(description: checkpoints.Description, model_dir: Location) -> checkpoints.Checkpoint | None:
+    resumed = checkpoints.latest(model_dir)
+    if resumed:
+        resumed.require_same(description)
+    return resumed
+
+
+def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start: Callable[[], None]) -> None:
     """Trains up to `train_steps`, from the latest checkpoint in `model_dir` if there is one.
 
-    `on_start` is called once there is work to do and everything has been checked.
+    The first host calls `on_start` once there is work to do and everything has been checked.
     """
-    resumed = checkpoints.latest(model_dir)
-    first = resumed.step if resumed else 0
-    if first >= config.train_steps:
-        log.info("%s is at step %d already.", model_dir, first)
+    steps, resumed = make_steps(problem.build, config), resume_point(problem.description, model_dir)
+    if resumed and resumed.step >= config.train_steps:
+        log.info("%s is at step %d already.", model_dir, resumed.step)
         return
-    steps = make_steps(problem.build, config)
-    init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
-    state = _restore(resumed, steps.shapes) if resumed else steps.initial(init_key, problem.given_weights())
-    rate = jax.jit(learning_rate(config.optimizer, config.train_steps))
-    logs.write_model_info(model_dir, steps.variables, steps.shapes.weights)
-    on_start()
+    given = {} if resumed else problem.given_weights()
+    if config.wandb_project:
+        boards.require_wandb()
 
-    with (
-        checkpoints.Writer(model_dir, problem.description, config.keep_checkpoints) as writer,
-        contextlib.closing(logs.MetricsLog(model_dir, first)) as metrics_log,
-        tqdm(
-            desc=model_dir.name, initial=first, total=config.train_steps, unit="step", disable=None
-        ) as progress,
-    ):
-        unlogged: list[Metrics] = []
-        since = time.perf_counter()
-        for step, batch in enumerate(problem.batches(range(first, config.train_steps)), start=first + 1):
-            state, metrics = steps.train(state, batch, dropout_key, step)
-            jax.block_until_ready(unlogged[-1:])  # stay one step ahead of the device, and no more
-            unlogged.append(metrics)
-            progress.update()
-
-            last = step == config.train_steps
-            evaluate, save = (last or step % n == 0 for n in (config.eval_period, config.checkpoint_period))
-            if not (evaluate or save or step % config.log_period == 0):
-                continue
-            values = logs.means(unlogged)
-            if not all(map(math.isfinite, values.values())):
-                raise UserError(
-                    f"The loss in {model_dir} was not finite by step {step}. Lower the learning rate."
-                )
-            values["learning_rate"] = float(rate(step - 1))
-            values["steps_per_second"] = len(unlogged) / (time.perf_counter() - since)
-            progress.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
-            if evaluate and problem.held_out:
-                held_out = logs.means(steps.evaluate(state.weights, batch) for batch in problem.held_out)
-                values |= {f"eval/{name}": value for name, value in {**held_out, **problem.baselines}.items()}
-                log.info("Step %d: loss %.3f, held out %.3f.", step, values["loss"], held_out["loss"])
-            metrics_log.write(step, values)
-            if save:
-                writer.save(step, state.weights, _by_name(state.optimizer))
-            unlogged, since = [], time.perf_counter()
+    with contextlib.ExitStack() as held:
+        still_alive = held.enter_context(stopping.watchdog(config.watchdog_seconds))
+        hosts.require_shared(model_dir)
+        hosts.on_first(lambda: held.enter_context(lease.held(model_dir, config.lease_seconds)))
+        resumed = resume_point(problem.description, model_dir)  # the last holder may have saved since
+        first, run_log = resumed.step if resumed else 0, None
+        init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
+        state = _restore(resumed, steps.shapes) if resumed else steps.initial(init_key, given)
+        del given
+        if hosts.is_first():
+            log.info("Training %s from step %d on %s.", model_dir, first, hosts.devices())
+            logs.write_model_info(model_dir, steps.variables, steps.shapes.weights)
+            on_start()
+            run_log = logs.RunLog(model_dir, first, config, documents.to_json(problem.description))
+            held.callback(run_log.close)
+        told_to_stop = held.enter_context(stopping.on_sigterm())
+        writer = checkpoints.Writer(
+            model_dir, problem.description, config.keep_checkpoints, config.keep_period
+        )
+        held.callback(writer.close)
+        loop = _Loop(problem, config, steps, writer, run_log, told_to_stop, still_alive)
+        loop.run(state, first, resumed.readers() if resumed else [], dropout_key)

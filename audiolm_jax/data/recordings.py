@@ -1,0 +1,83 @@
+"""One recording of a corpus: what is known of it unread, and what reading it gives."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import pydantic
+
+from audiolm_jax import audio
+from audiolm_jax.paths import Location
+
+Role = Literal["train", "validation", "unused"]
+Stretch = tuple[float, float]  # seconds
+
+
+class Contents(NamedTuple):
+    blocks: Iterator[audio.Clip]
+    speaker: str | None
+    transcript: str | None
+    speech: list[Stretch] | None = None  # where the corpus says that there is a voice
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording(abc.ABC):
+    source: str  # its name within the corpus
+    size: int  # bytes
+    speaker: str | None
+    subset: str | None  # what --subset calls the part that it belongs to
+    role: Role  # what the corpus's makers meant that part for
+
+    @abc.abstractmethod
+    def seconds(self) -> float:
+        """Perhaps an estimate. Like `read`, it may raise `UnreadableAudio`."""
+
+    @abc.abstractmethod
+    def read(self) -> Contents: ...
+
+
+def role_of(subset: str) -> Role:
+    """By the usual names of splits. `duplicate` is Libri-Light's, and in none of its sets."""
+    if subset.startswith(("test", "duplicate")):
+        return "unused"
+    return "validation" if subset.startswith(("dev", "val")) else "train"
+
+
+class _Activity(pydantic.BaseModel):
+    voice_activity: list[tuple[pydantic.FiniteFloat, pydantic.FiniteFloat]]
+
+
+def _text(path: Location) -> str:
+    return path.read_bytes().decode("utf-8-sig", errors="replace")
+
+
+@functools.lru_cache(maxsize=16)
+def _chapter(path: Location) -> dict[str, str]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: " ".join(row[1:]) for row in rows if row}
+
+
+@dataclasses.dataclass(frozen=True)
+class AudioFile(Recording):
+    path: Location
+    transcript: str | None = None
+    neighbours: tuple[str, ...] = ()  # the files in its folder that describe it, the best first
+
+    def seconds(self) -> float:
+        return audio.duration(self.path)
+
+    def read(self) -> Contents:
+        transcript, speech = self.transcript, None
+        for path in (self.path.with_name(name) for name in self.neighbours):
+            if path.suffix == ".json":
+                try:
+                    speech = _Activity.model_validate_json(_text(path)).voice_activity
+                except pydantic.ValidationError:  # other corpora keep other things under that name
+                    continue
+            elif path.stem == self.path.stem:
+                transcript = transcript or " ".join(_text(path).split())
+            else:
+                transcript = transcript or _chapter(path).get(self.path.stem)
+        return Contents(audio.stream_audio(self.path), self.speaker, transcript or None, speech)

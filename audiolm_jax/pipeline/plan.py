@@ -1,0 +1,130 @@
+"""What a training job would take on a slice, found without the slice.
+
+The real step is lowered for the slice's platform. No compiler for that platform is at hand, so its memory and
+collectives come from compiling the same step for as many virtual CPU devices.
+"""
+
+import dataclasses
+import functools
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from audiolm_jax import sharding, timegrid
+from audiolm_jax.data.tasks import CROP_SECONDS, token_layout
+from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.pipeline import paper
+from audiolm_jax.pipeline.collectives import collectives
+from audiolm_jax.pipeline.train import prepare
+from audiolm_jax.pipeline.train_job import TrainJob
+from audiolm_jax.slices import GIB, Slice
+from audiolm_jax.storage.records import Stream
+from audiolm_jax.training.logs import parameter_count
+from audiolm_jax.training.steps import Steps, make_steps
+
+_MIMI = Stream(Fraction(25, 2), 12, 2048, "")
+_COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,  # the program never runs
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,  # order for memory, as accelerators do
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    slice: str
+    chips: int
+    mesh: dict[str, int]
+    parameters: int
+    tokens_per_step: int
+    flops_per_step: int
+    bytes_per_chip: int
+    state_bytes_per_chip: int  # the part that is weights and the optimizer's state
+    chip_bytes: int
+    collectives: dict[str, dict[str, int]]
+    mfu: float
+    seconds_per_step: float
+    days: float
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_per_chip <= self.chip_bytes
+
+    def table(self) -> str:
+        traffic = [
+            f"{x['calls']} {kind} of {x['bytes'] / GIB:.2f} GiB in all"
+            for kind, x in self.collectives.items()
+        ]
+        rows = {
+            "Slice": f"{self.slice}: {self.chips} chips, as "
+            + " x ".join(f"{n} {a}" for a, n in self.mesh.items()),
+            "Parameters": f"{self.parameters:,}",
+            "A step": f"{self.tokens_per_step:,} tokens, {self.flops_per_step / 1e12:,.2f} TFLOP",
+            "Memory a chip": f"{self.bytes_per_chip / GIB:.1f} of {self.chip_bytes / GIB:.0f} GiB, "
+            f"{self.state_bytes_per_chip / GIB:.1f} of them weights and optimizer",
+            "Collectives": "; ".join(traffic) or "none",
+            "Projected time": f"{self.seconds_per_step:.3f} s a step and {self.days:.1f} days, "
+            f"at {self.mfu:.0%} MFU",
+        }
+        return "\n".join(f"{name:16}{text}" for name, text in rows.items())
+
+
+def _spec(job: TrainJob) -> StageSpec:
+    """With no records, at the rates that the job is pinned to, or else at the default tokenizers'."""
+    config = job.model
+    if job.records_dir or job.task_feature_lengths:
+        return prepare(job, dtype="bfloat16").spec
+    streams = paper.STREAMS_USED if job.token_rates == "paper" else {**paper.STREAMS_USED, "acoustic": _MIMI}
+    grid_rate = timegrid.shared_rate(*(stream.frame_rate for stream in streams.values()))
+    crop = timegrid.frames_within(config.crop_seconds or CROP_SECONDS[config.name], grid_rate) / grid_rate
+    tokens = token_layout(config.name, config.layout, streams, config.coarse_levels, crop)
+    return StageSpec(tokens, config.network, config.dtype or "bfloat16", config.z_loss)
+
+
+def step_arguments(steps: Steps, spec: StageSpec, batch_size: int) -> tuple[Any, ...]:
+    """The shapes of what the trainer passes to a step."""
+    batch = {
+        name: jax.ShapeDtypeStruct((batch_size, *x), jnp.int32) for name, x in spec.tokens.shapes.items()
+    }
+    return steps.shapes, batch, jax.eval_shape(jax.random.key, 0), jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def plan(job: TrainJob, target: Slice, mfu: float) -> Plan:
+    """It sets up JAX's devices, so nothing may have used JAX in this process."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", target.chips)
+    config, chip, spec = job.trainer, target.chip, _spec(job)
+    build, shape = (
+        functools.partial(Stage, spec),
+        sharding.mesh_shape(target.chips, config.fsdp_size, config.num_partitions),
+    )
+
+    device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
+    mesh = AbstractMesh(shape, sharding.MESH_AXES, sharding.AXIS_TYPES, abstract_device=device)
+    steps = make_steps(build, config, mesh)
+    jax.export.export(steps.train, platforms=[chip.platform])(*step_arguments(steps, spec, config.batch_size))
+
+    steps = make_steps(build, config)
+    compiled = steps.train.lower(*step_arguments(steps, spec, config.batch_size)).compile(_COMPILER_OPTIONS)
+    memory: Any = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    flops = spec.training_flops() * config.batch_size
+    seconds = flops / (target.chips * chip.flops * mfu)
+    shapes = spec.tokens.shapes
+    return Plan(
+        slice=target.name,
+        chips=target.chips,
+        mesh=dict(mesh.shape),
+        parameters=parameter_count(steps.variables),
+        tokens_per_step=config.batch_size * (shapes["targets"][0] + shapes.get("inputs", (0,))[0]),
+        flops_per_step=flops,
+        bytes_per_chip=held + memory.temp_size_in_bytes,
+        state_bytes_per_chip=memory.alias_size_in_bytes,
+        chip_bytes=chip.memory,
+        collectives={kind: x._asdict() for kind, x in collectives(str(compiled.as_text())).items()},
+        mfu=mfu,
+        seconds_per_step=seconds,
+        days=seconds * config.train_steps / 86400,
+    )

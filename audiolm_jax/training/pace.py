@@ -1,0 +1,39 @@
+"""How fast a run is going."""
+
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+import jax
+
+from audiolm_jax import runtime
+
+T = TypeVar("T")
+
+
+class Pace:
+    """Measures from its last restart."""
+
+    def __init__(self, flops_per_step: float) -> None:
+        self._seconds_at_peak = flops_per_step / (runtime.peak_flops() * jax.device_count())
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._waited = time.perf_counter(), 0.0
+
+    def timed(self, batches: Iterator[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def values(self, steps: int, tokens: float, steps_left: int) -> dict[str, float]:
+        seconds = time.perf_counter() - self._since
+        return {
+            "steps_per_second": steps / seconds,
+            "tokens_per_second": tokens / seconds,
+            "mfu": steps * self._seconds_at_peak / seconds,
+            "data_wait_share": self._waited / seconds,
+            "seconds_left": steps_left * seconds / steps,
+        }
