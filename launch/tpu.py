@@ -162,6 +162,8 @@ def _launch(flags: argparse.Namespace, folder: Path) -> int:
         launcher.stop()
     if not flags.keep:
         keeper.release()
+    elif keeper.reached:
+        say(f"A slice that was requested here stays until: {keeper.delete_command()}")
     return status
 
 

@@ -95,5 +95,9 @@ class SliceKeeper:
                 say(str(error))
                 time.sleep(self.poll_seconds)
         if self.reached:
-            command = self.cloud.command("queued-resources", "delete", self.cloud.request_name, "--force")
-            raise UserError(f"The slice may still cost money. Delete it with: {shlex.join(command)}")
+            raise UserError(f"The slice may still cost money. Delete it with: {self.delete_command()}")
+
+    def delete_command(self) -> str:
+        return shlex.join(
+            self.cloud.command("queued-resources", "delete", self.cloud.request_name, "--force")
+        )

@@ -86,6 +86,30 @@ def small_mimi(folder, seed):
     return _save_randomised(transformers.MimiModel(config), folder, seed)
 
 
+def random_dac(folder, encoder_width=4, decoder_width=32, codebook_size=32):
+    """With the 16 kHz model's strides and levels. Its widths are 64 and 1536, with 1024 codes."""
+    import torch
+    import transformers
+
+    config = transformers.DacConfig(
+        encoder_hidden_size=encoder_width,
+        decoder_hidden_size=decoder_width,
+        downsampling_ratios=[2, 4, 5, 8],
+        n_codebooks=12,
+        codebook_size=codebook_size,
+    )
+    torch.manual_seed(0)
+    model = transformers.DacModel(config)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("alpha"):
+            tensor.uniform_(0.5, 2)
+        else:
+            inputs = 2 * len(tensor) if "conv_t" in name else tensor[0].numel()
+            tensor.normal_(0, 0.02 if name.endswith("bias") else 0.6 / inputs**0.5)
+    model.save_pretrained(folder)
+    return folder
+
+
 def small_encoder(folder, seed):
     import transformers
 

@@ -166,7 +166,6 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
             execute([*command, f"--out={copy}", flag])
     assert files(copy) == before
 
-    caplog.clear()
     with caplog.at_level(logging.INFO, "audiolm_jax"):
         execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}"])
     assert [line[:18].strip() for line in caplog.messages[0].splitlines()[1:]] == [

@@ -130,9 +130,7 @@ def main() -> None:
         )
     except KeyboardInterrupt:
         _exit(130, "Interrupted.")
-    except files.refusals() as error:
+    except Exception as error:
         if bucket := files.missing_bucket(error):
             _exit(exits.REFUSED, f"There is no bucket {bucket}. Create it, or check its name.")
-        _exit(exits.CRASHED, error)
-    except Exception:
-        _exit(exits.CRASHED, traceback.format_exc())
+        _exit(exits.CRASHED, error if isinstance(error, files.refusals()) else traceback.format_exc())

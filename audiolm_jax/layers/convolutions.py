@@ -37,13 +37,14 @@ class CausalConv(nnx.Module):
         weight: Float[Array, "taps inputs outputs"],
         bias: Float[Array, "outputs"] | None,
         stride: int = 1,
+        dilation: int = 1,
     ) -> None:
         self.weight = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
-        self.stride = stride
+        self.stride, self.dilation = stride, dilation
 
     def __call__(self, x: Signal, history: History) -> Signal:
-        return self.unpadded(history.prepend(x, self.weight.shape[0] - self.stride))
+        return self.unpadded(history.prepend(x, self.dilation * (self.weight.shape[0] - 1) + 1 - self.stride))
 
     def unpadded(self, x: Signal) -> Signal:
         y = lax.conv_general_dilated(
@@ -51,6 +52,7 @@ class CausalConv(nnx.Module):
             self.weight[...],
             window_strides=(self.stride,),
             padding="VALID",
+            rhs_dilation=(self.dilation,),
             dimension_numbers=("NWC", "WIO", "NWC"),
             precision=lax.Precision.HIGHEST,
         )

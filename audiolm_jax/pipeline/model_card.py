@@ -10,7 +10,11 @@ from audiolm_jax.models.stage import Stage
 from audiolm_jax.storage.records import StreamName
 from audiolm_jax.training.logs import parameter_count
 
-_LICENCES = {"facebook/w2v-bert-2.0": "MIT, by Meta", "kyutai/mimi": "CC BY 4.0, by Kyutai"}
+_LICENCES = {
+    "facebook/w2v-bert-2.0": "MIT, by Meta",
+    "kyutai/mimi": "CC BY 4.0, by Kyutai",
+    "descript/dac_16khz": "MIT, by Descript",
+}
 
 _ROWS = {
     "semantic": "| `semantic_tokenizer/encoder` | {} Only the layers in use are kept. |",

@@ -56,7 +56,7 @@ class Checkpoint:
         alone = ocp.options.MultiprocessingOptions(jax.process_index(), {jax.process_index()}, "read")
         handler, path = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), resolved(self.path / item)
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            names = checkpointer.metadata(path).item_metadata.keys()
+            names = handler.metadata(path).keys()
             as_arrays = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
             return checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=as_arrays))
 

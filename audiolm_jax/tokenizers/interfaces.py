@@ -65,6 +65,14 @@ class Codec(Tokenizer):
         if not 1 <= levels <= self.levels:
             raise UserError(f"{self.name} has 1 to {self.levels} levels, not {levels}.")
 
+    def checked_codes(self, codes: Codes) -> Codes:
+        codes = np.asarray(codes)
+        if codes.ndim != 2:
+            raise UserError(f"Codes must have the shape [frames, levels], not {list(codes.shape)}.")
+        self.check_levels(codes.shape[1])
+        check_ids(codes, self.codebook_size, "Codes")
+        return codes.astype(np.int32)
+
     def code_vectors(self, levels: int) -> Float[np.ndarray, "levels codes depth"] | None:
         """Vectors that lie close for codes that sound alike, if the codec has them."""
         return None

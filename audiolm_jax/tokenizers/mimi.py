@@ -13,10 +13,9 @@ from jax import Array
 
 from audiolm_jax import runtime
 from audiolm_jax.audio import Wave, as_wave
-from audiolm_jax.errors import UserError
 from audiolm_jax.layers.convolutions import History
 from audiolm_jax.storage.pretrained import Pretrained
-from audiolm_jax.tokenizers.interfaces import Codec, Codes, check_ids
+from audiolm_jax.tokenizers.interfaces import Codec, Codes
 from audiolm_jax.tokenizers.mimi_network import LATENT_STRIDE, MimiDecoder, MimiEncoder, ProjectedQuantizer
 from audiolm_jax.tokenizers.torch_layers import TorchLayers
 
@@ -131,15 +130,9 @@ class Mimi(Codec):
             yield _padded(np.stack([_padded(piece, size) for piece in pieces]), rows), _padded(valid, rows)
 
     def decode(self, codes: Codes) -> Wave:
-        codes = np.asarray(codes)
-        if codes.ndim != 2:
-            raise UserError(f"Codes must have the shape [frames, levels], not {list(codes.shape)}.")
-        self.check_levels(codes.shape[1])
-        check_ids(codes, self.codebook_size, "Codes")
+        codes = self.checked_codes(codes)
         starts = range(0, max(1, len(codes)), _CHUNK)
-        chunks = (
-            (_padded(codes[start : start + _CHUNK], _CHUNK).astype(np.int32)[None],) for start in starts
-        )
+        chunks = ((_padded(codes[start : start + _CHUNK], _CHUNK)[None],) for start in starts)
         return _in_chunks(_decode_chunk, (self._decoder, self._quantizers), chunks)[
             0, : len(codes) * self.hop
         ]

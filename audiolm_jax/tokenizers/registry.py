@@ -7,13 +7,14 @@ from audiolm_jax import runtime
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import AnyPath
 from audiolm_jax.storage.pretrained import Pretrained
+from audiolm_jax.tokenizers.dac import Dac
 from audiolm_jax.tokenizers.interfaces import Codec, Encoder
 from audiolm_jax.tokenizers.mimi import Mimi
 from audiolm_jax.tokenizers.w2v_bert import W2vBert
 
 DEFAULT_CODEC, DEFAULT_LEVELS = "kyutai/mimi", 12
 
-CODECS: dict[str, Callable[[Pretrained], Codec]] = {"mimi": Mimi}
+CODECS: dict[str, Callable[[Pretrained], Codec]] = {"mimi": Mimi, "dac": Dac}
 ENCODERS: dict[str, Callable[[Pretrained, int, runtime.ComputeType], Encoder]] = {"wav2vec2-bert": W2vBert}
 
 Loader = TypeVar("Loader")
