@@ -84,9 +84,16 @@ def test_sigkill_in_mid_save_costs_only_the_steps_since_the_last(command, undist
     killed = in_new_process(*command(anywhere), "--import_module=faults", env=with_faults(KILL_IN_SAVE=10))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert (checkpoints.latest(anywhere).step, len(list(anywhere.glob("checkpoint_10*")))) == (5, 1)
+    others = [anywhere / name / "mine.txt" for name in ("samples", "bundle", "checkpoint_best")]
+    for path in others:
+        atomic.write_text(path, "")
     execute(command(anywhere))
     assert_same_run(anywhere, undisturbed)
-    assert sorted(path.name for path in anywhere.glob("checkpoint_*")) == ["checkpoint_10", "checkpoint_5"]
+    assert all(path.exists() for path in others)
+    assert sorted(path.name for path in anywhere.glob("checkpoint_[0-9]*")) == [
+        "checkpoint_10",
+        "checkpoint_5",
+    ]
 
 
 def test_a_run_copied_to_a_bucket_goes_on_there(command, undisturbed, bucket):

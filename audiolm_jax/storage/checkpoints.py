@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from audiolm_jax import files
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
@@ -91,15 +92,20 @@ def find(path: Location, step: int | None = None) -> Checkpoint:
     raise UserError(f"{path} holds no checkpoint. Give the MODEL_DIR of a trained stage.")
 
 
+def remove_unfinished(model_dir: Location) -> None:
+    """What a kill in mid-save left. In a bucket, Orbax's own clean-up would take every other folder too."""
+    for path in list(model_dir.glob(f"{_PREFIX}_*")):
+        if re.fullmatch(rf"{_PREFIX}_\d+(\.orbax-checkpoint-tmp.*)?", path.name) and not _at(path):
+            files.remove_folder(path)
+
+
 class Writer:
     """Saves in the background. It keeps the last `keep` checkpoints, and every multiple of `keep_period`."""
 
     def __init__(
         self, model_dir: Location, description: Description, keep: int, keep_period: int | None
     ) -> None:
-        options = ocp.CheckpointManagerOptions(
-            step_prefix=_PREFIX, max_to_keep=keep, keep_period=keep_period, cleanup_tmp_directories=True
-        )
+        options = ocp.CheckpointManagerOptions(step_prefix=_PREFIX, max_to_keep=keep, keep_period=keep_period)
         self._manager = ocp.CheckpointManager(resolved(model_dir), options=options)
         self._description = documents.to_json(description)
 

@@ -175,6 +175,7 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
         still_alive = held.enter_context(stopping.watchdog(config.watchdog_seconds))
         hosts.require_shared(model_dir)
         hosts.on_first(lambda: held.enter_context(lease.held(model_dir, config.lease_seconds)))
+        hosts.on_first(lambda: checkpoints.remove_unfinished(model_dir))
         resumed = resume_point(problem.description, model_dir)  # the last holder may have saved since
         first, run_log = resumed.step if resumed else 0, None
         init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
