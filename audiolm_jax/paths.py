@@ -38,6 +38,8 @@ def local_path(typed: AnyPath) -> Path:
 
 
 def location(typed: AnyPath) -> Location:
+    if isinstance(typed, epath.Path) and in_bucket(typed):  # such as a name that a listing gave
+        return typed
     text = _text(typed)
     # gcsfs and Orbax read these signs as patterns, generations and queries.
     if re.fullmatch(r"gs://[a-z0-9][\w.-]*(/[^*?#\[\]]*)?", text):

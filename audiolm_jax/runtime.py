@@ -34,7 +34,7 @@ def peak_flops() -> float:
             return chip.flops
     size = 1024 if on_cpu() else 8192
     x = jnp.ones((size, size), fastest_compute_type())
-    product = jax.jit(lambda x: jnp.matmul(x, x.T, preferred_element_type=jnp.float32))
+    product = jax.jit(lambda x: jnp.einsum("ri,oi->ro", x, x, preferred_element_type=jnp.float32))
     return 2 * size**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=8))
 
 

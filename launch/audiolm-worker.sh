@@ -18,7 +18,7 @@ install)
   [ -x tools/bin/uv ] || python3 -m pip install --quiet --target tools uv
   [ -x venv/bin/python ] || tools/bin/uv venv --quiet --python 3.12 venv
   tools/bin/uv pip install --quiet --python venv --constraint checkout/requirements.lock \
-    --editable 'checkout[tpu,wandb]'
+    --editable './checkout[tpu,wandb]'
   ;;
 start) # JOB COMMAND...
   [ "$(cat job 2>/dev/null)" != "$2" ] || exit 0

@@ -80,6 +80,14 @@ def test_librispeech_s_dev_sets_are_held_out_and_its_test_sets_left_out(anywhere
     assert sources(scan(anywhere, ["test-other"]))["train"] == names[2:]
 
 
+def test_any_name_in_a_folder_is_read(anywhere, flac):
+    names = ["a [1] #2?.FLAC", "b/ü 100%*.flac"]
+    found = every(scan(write(anywhere, dict.fromkeys([*names, ".hidden/c.flac"], flac))))
+    assert [(r.source, audio.joined(r.read().blocks).seconds) for r in found] == [
+        (name, 12) for name in names
+    ]
+
+
 def test_maestro_keeps_its_own_splits(tmp_path, flac):
     rows = [
         f'Bach,"Prelude, ""No. {n}""",{split},2004/{n}.wav,12'

@@ -89,6 +89,12 @@ def test_a_damaged_download_is_refused_as_a_corpus_and_replaced_by_the_next(tmp_
     assert unpacked(tmp_path) == MEMBERS
 
 
+def test_a_download_that_never_began_leaves_nothing(tmp_path):
+    with serving(tar(MEMBERS), cuts=[0, 0]) as server, pytest.raises(OSError, match="Cannot download"):
+        get(server, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def link(kind):
     entry = tarfile.TarInfo("link")
     entry.type, entry.linkname = kind, ".."

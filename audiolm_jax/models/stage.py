@@ -100,7 +100,8 @@ class Stage(nnx.Module):
             self.target_embedding(self.target_vectors, spec.dtype) + self.level_embedding[...][:, None]
         )
         embedding = jnp.concatenate([part.reshape(-1, spec.network.width) for part in parts])
-        return Tables(embedding, self.heads(self.target_vectors, spec.dtype))
+        # Gathering the table costs less than moving what is looked up in it.
+        return Tables(sharding.constrained(embedding), self.heads(self.target_vectors, spec.dtype))
 
     def prefix_lengths(self, batch: Batch) -> Int[Array, "batch"]:
         return (batch.get("inputs", batch["targets"][:, :0]) != PAD).sum(-1)
@@ -119,12 +120,12 @@ class Stage(nnx.Module):
         """The sum of the source's embeddings around each frame, each projected by its place."""
         if "conditioning" not in batch:
             return None
-        embedded = tables.embedding[batch["conditioning"]]
+        embedded = sharding.constrained(tables.embedding[batch["conditioning"]], "batch", None, None, None)
         rows, frames = len(embedded), self.spec.tokens.frames
         around = [
             embedded[:, offset : offset + frames].reshape(rows, frames, -1) for offset in range(_AROUND)
         ]
-        return self.conditioning(jnp.concatenate(around, axis=-1))
+        return sharding.constrained(self.conditioning(jnp.concatenate(around, axis=-1)), "batch", None, None)
 
     def embed(self, tables: Tables, batch: Batch) -> Hidden:
         x, levels = tables.embedding[self.decoder_inputs(batch)], self.spec.tokens.target.levels

@@ -67,6 +67,34 @@ def _unpack(archive: Archive, out: Location, journal: Journal) -> str:
     return f"{algorithm}:{digest.hexdigest()}"
 
 
+def _clear(work: Location) -> None:
+    if work.exists():
+        files.remove_folder(work)
+    if not in_bucket(work) and work.parent.exists() and not any(work.parent.iterdir()):
+        work.parent.rmdir()
+
+
+def _fetch(archive: Archive, out: Location, work: Location) -> None:
+    source, fresh, journal = work / "checksum", not work.exists(), Journal(work, out)
+    if not (source.exists() and source.read_text() == archive.checksum):
+        _clear(work)  # the journal of another archive, or of a damaged copy
+    atomic.write_text(source, archive.checksum)
+    try:
+        found = _unpack(archive, out, journal)
+    except unpacking.DAMAGE as error:
+        found = f"damaged ({str(error) or type(error).__name__})"
+    except BaseException:
+        if fresh and not journal.end:  # nothing came, so `out` is as good as it was
+            _clear(work)
+        raise
+    if found != archive.checksum:
+        atomic.write_text(source, "failed")
+        raise UserError(
+            f"What came from {archive.url} is {found}, not {archive.checksum}. The files in {out} are "
+            "not to be trusted; the same command starts again and replaces them."
+        )
+
+
 def download(archive: Archive, out: Location) -> None:
     """Until the checksum is found right, `out` is marked as unfinished, and is refused as a corpus."""
     label = archive.name.replace("/", "-")
@@ -74,23 +102,8 @@ def download(archive: Archive, out: Location) -> None:
     if done.exists() and done.read_text() == archive.checksum:
         log.info("%s is in %s already.", archive.name, out)
     else:
-        source = work / "checksum"
-        if work.exists() and not (source.exists() and source.read_text() == archive.checksum):
-            files.remove_folder(work)  # the journal of another archive
-        atomic.write_text(source, archive.checksum)
-        try:
-            found = _unpack(archive, out, Journal(work, out))
-        except unpacking.DAMAGE as error:
-            found = f"damaged ({error or type(error).__name__})"
-        if found != archive.checksum:
-            atomic.write_text(source, "failed")
-            raise UserError(
-                f"What came from {archive.url} is {found}, not {archive.checksum}. The files in {out} are "
-                "not to be trusted; the same command starts again and replaces them."
-            )
+        done.unlink(missing_ok=True)
+        _fetch(archive, out, work)
         atomic.write_text(done, archive.checksum)
         log.info("Unpacked %s into %s, and its checksum is right.", archive.name, out)
-    if work.exists():
-        files.remove_folder(work)
-    if not in_bucket(out) and work.parent.exists() and not any(work.parent.iterdir()):
-        work.parent.rmdir()
+    _clear(work)
