@@ -67,7 +67,9 @@ class _Launcher:
         """Joins the command if an earlier launcher left it running. Or else installs, checks and starts."""
         workers = len(node["networkEndpoints"])
         self._cloud.upload(WORKER_SCRIPT)
-        jobs = {report.job for report in self._cloud.poll().values() if report.status is None}
+        if len(reports := self._cloud.poll()) < workers:
+            raise GcloudError("Not every worker answered, so what they are running is unknown.")
+        jobs = {report.job for report in reports.values() if report.status is None}
         if any(not job.startswith((self._label, _CHECK)) for job in jobs):
             raise _Busy(f"{self._cloud.name} is running another command. Choose another --name.")
         if not self.started and len(jobs) == 1 and min(jobs).startswith(self._label):
