@@ -137,7 +137,7 @@ def test_hosts_and_their_devices_share_out_the_shards(
     launch(2, 2, "tokenize", *flags, f"--out={tmp_path / 'r'}", SHARD_BYTES=1, NOTE_SHARDS=tmp_path)
     places = [path.read_text().split() for path in tmp_path.glob("*.json")]
     assert sorted(host for host, _ in places) == list("00011")
-    assert len({device for _, device in places}) > 2
+    assert len({device for _, device in places}) == 4
     for name in ("semantic", "acoustic"):
         np.testing.assert_equal(
             *(

@@ -1,6 +1,7 @@
 """Turns a corpus into records, shard by shard, on every device. A rerun makes only what is missing."""
 
 import dataclasses
+import itertools
 import logging
 import queue
 import threading
@@ -57,7 +58,7 @@ def on_local_devices(jobs: Sequence[ShardJob], tokenizers: Tokenizers, loaded: E
     """A thread for each device, with its own copy of the weights."""
     devices, stopped = jax.local_devices()[: len(jobs)], threading.Event()
     waiting: queue.SimpleQueue[ShardJob | None] = queue.SimpleQueue()
-    for job in [*jobs, *[None] * len(devices)]:
+    for job in [*jobs[len(devices) :], *[None] * len(devices)]:
         waiting.put(job)
     total = sum(job.seconds for job in jobs)
     progress = tqdm(desc="tokenize", total=total, unit="s", unit_scale=True, disable=None)
@@ -67,10 +68,10 @@ def on_local_devices(jobs: Sequence[ShardJob], tokenizers: Tokenizers, loaded: E
             raise CancelledError
         progress.update(min(seconds, total - progress.n))  # the total is an estimate
 
-    def serve(device: Any) -> None:
+    def serve(device: Any, first: ShardJob) -> None:
         with jax.default_device(device):
             encoders = loaded if device == devices[0] else tokenizers.load()
-            for job in iter(waiting.get, None):
+            for job in itertools.chain([first], iter(waiting.get, None)):
                 job.run(encoders, advance)
                 if progress.disable:
                     log.info(
@@ -79,7 +80,9 @@ def on_local_devices(jobs: Sequence[ShardJob], tokenizers: Tokenizers, loaded: E
 
     with progress, ThreadPoolExecutor(max(1, len(devices))) as pool:
         try:
-            for served in as_completed([pool.submit(serve, device) for device in devices]):
+            for served in as_completed(
+                [pool.submit(serve, *pair) for pair in zip(devices, jobs, strict=False)]
+            ):
                 served.result()
         finally:
             stopped.set()
