@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import io
 import itertools
 from collections.abc import Iterable, Iterator
@@ -93,7 +94,9 @@ def _opened(path: Source) -> Iterator[av.container.InputContainer]:
                 if not container.streams.audio:
                     raise UnreadableAudio(path, "it has no audio stream")
                 yield container
-    except _FAULTS_OF_THE_FILE as error:
+    except (av.FFmpegError, OSError) as error:
+        if not isinstance(error, _FAULTS_OF_THE_FILE) and error.errno != errno.ELOOP:
+            raise
         raise UnreadableAudio(path, str(error.strerror or "no such file").lower()) from error
 
 

@@ -35,9 +35,11 @@ def missing_bucket(error: Exception) -> str | None:
 
 
 def size(path: Location) -> int:
-    """In bytes, and 0 for a file that is missing."""
+    """In bytes, and 0 for a file that is missing or a link that leads nowhere."""
+    if not in_bucket(path):
+        return Path(path).stat().st_size if path.exists() else 0
     try:
-        return _bucket_system().size(str(path)) if in_bucket(path) else Path(path).stat().st_size
+        return _bucket_system().size(str(path))
     except FileNotFoundError:
         return 0
 

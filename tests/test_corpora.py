@@ -88,6 +88,13 @@ def test_any_name_in_a_folder_is_read(anywhere, flac):
     ]
 
 
+def test_links_that_lead_nowhere_are_skipped(tmp_path, flac):
+    for name, target in {"loop.flac": "loop.flac", "loop.txt": "loop.txt", "gone.flac": "nothing"}.items():
+        (tmp_path / name).symlink_to(target)
+    found = scan(write(tmp_path, {"a.flac": flac}))
+    assert (sources(found)["train"], set(found.skipped)) == (["a.flac"], {"gone.flac", "loop.flac"})
+
+
 def test_maestro_keeps_its_own_splits(tmp_path, flac):
     rows = [
         f'Bach,"Prelude, ""No. {n}""",{split},2004/{n}.wav,12'
