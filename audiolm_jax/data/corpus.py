@@ -98,8 +98,6 @@ def scan(root: Location, subsets: Sequence[str] = (), leave_out: Location | None
     recordings = [recording for recording in recordings if recording.source not in skipped]
     seconds = {r.source: measured.get(r, r.size * seconds_a_byte) for r in recordings}
     splits: dict[Split, list[Recording]] = {"train": [], "validation": []}
-    for recording, held in zip(
-        recordings, held_out.choose(recordings, lambda r: seconds[r.source]), strict=True
-    ):
+    for recording, held in zip(recordings, held_out.choose(recordings, seconds), strict=True):
         splits["validation" if held else "train"].append(recording)
     return Corpus(splits, seconds, skipped)

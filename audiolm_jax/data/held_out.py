@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from audiolm_jax.data.recordings import Recording
 
@@ -11,7 +11,7 @@ _SHARE, _MOST_SECONDS = 0.05, 7200
 _ENOUGH_SPEAKERS = 20
 
 
-def choose(recordings: Sequence[Recording], seconds_of: Callable[[Recording], float]) -> list[bool]:
+def choose(recordings: Sequence[Recording], lengths: Mapping[str, float]) -> list[bool]:
     """The corpus's own validation set. Or else whole speakers, or files if those are few, by their hashes."""
     own = [recording.role == "validation" for recording in recordings]
     if any(own) and not all(own):
@@ -20,7 +20,7 @@ def choose(recordings: Sequence[Recording], seconds_of: Callable[[Recording], fl
     groups = [(by_speaker and recording.speaker) or recording.source for recording in recordings]
     seconds: dict[str, float] = collections.defaultdict(float)
     for group, recording in zip(groups, recordings, strict=True):
-        seconds[group] += seconds_of(recording)
+        seconds[group] += lengths[recording.source]
     # A group that is most of the corpus stays in training, as does the only one. So does a reader of
     # hundreds of hours, where there are smaller ones.
     longest = min(sum(seconds.values()) / 2, max(_MOST_SECONDS, min(seconds.values())))

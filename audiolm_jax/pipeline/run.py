@@ -26,7 +26,6 @@ from audiolm_jax.pipeline.train import prepare, train
 from audiolm_jax.pipeline.train_job import TrainJob
 from audiolm_jax.storage import bundles, checkpoints, documents, records, tensors
 from audiolm_jax.tokenizers.registry import load_codec
-from audiolm_jax.training.trainer import resume_point
 
 log = logging.getLogger(__name__)
 
@@ -122,10 +121,8 @@ class _Run:
         jobs, outdated = [job for job, _ in self._jobs.values()], False
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
         for (name, (job, config_text)), top_k in zip(self._jobs.items(), config.top_k, strict=True):
-            # Other settings are refused now, and even if there is nothing left to train.
-            latest = checkpoints.latest(job.model_dir) and resume_point(
-                prepare(job).description, job.model_dir
-            )
+            if latest := checkpoints.latest(job.model_dir):
+                latest.require_same(prepare(job).description)  # now, and even if nothing is left to train
             left = job.trainer.train_steps - (latest.step if latest else 0)
             if latest and left <= 0:
                 wanted = latest.step, tensors.fingerprint(latest.read("weights")), top_k

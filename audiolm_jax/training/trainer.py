@@ -151,7 +151,7 @@ class _Loop:
             self._pace.restart()
 
 
-def resume_point(description: checkpoints.Description, model_dir: Location) -> checkpoints.Checkpoint | None:
+def _resume_point(description: checkpoints.Description, model_dir: Location) -> checkpoints.Checkpoint | None:
     resumed = checkpoints.latest(model_dir)
     if resumed:
         resumed.require_same(description)
@@ -163,7 +163,7 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
 
     The first host calls `on_start` once there is work to do and everything has been checked.
     """
-    steps, resumed = make_steps(problem.build, config), resume_point(problem.description, model_dir)
+    steps, resumed = make_steps(problem.build, config), _resume_point(problem.description, model_dir)
     if resumed and resumed.step >= config.train_steps:
         log.info("%s is at step %d already.", model_dir, resumed.step)
         return
@@ -176,7 +176,7 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
         hosts.require_shared(model_dir)
         hosts.on_first(lambda: held.enter_context(lease.held(model_dir, config.lease_seconds)))
         hosts.on_first(lambda: checkpoints.remove_unfinished(model_dir))
-        resumed = resume_point(problem.description, model_dir)  # the last holder may have saved since
+        resumed = _resume_point(problem.description, model_dir)  # the last holder may have saved since
         first, run_log = resumed.step if resumed else 0, None
         init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
         state = _restore(resumed, steps.shapes) if resumed else steps.initial(init_key, given)
