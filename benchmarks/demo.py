@@ -4,11 +4,16 @@ python -m benchmarks.demo runs/demo
 """
 
 import argparse
+import functools
+import itertools
 import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jiwer
+import numpy as np
 import soxr
 import torch
 import transformers
@@ -16,9 +21,12 @@ import transformers
 import audiolm_jax
 from audiolm_jax.audio import Clip, read_clip
 from audiolm_jax.data.grammar import Grammar
-from audiolm_jax.storage.records import Records
+from audiolm_jax.storage.records import Records, Split
+from benchmarks.voices import Voices
 
 RECOGNISER, _RATE = "facebook/wav2vec2-base-960h", 16000
+_PROMPT_SECONDS = 2
+_EXAMPLES = 8  # training clips of each voice, to recognise it by
 
 
 class Recogniser:
@@ -33,24 +41,62 @@ class Recogniser:
         return self._processor.decode(logits[0].argmax(-1)).lower()
 
 
-def word_error_rates(run: Path, transcribe: Recogniser, seeds: int) -> dict[str, float]:
-    """In percent, on the held-out clips: as spoken, through the codec, and from their semantic tokens."""
-    records, codec = Records(run / "records"), audiolm_jax.load_codec(run / "bundle/codec")
-    segments, model = records.segments("validation"), audiolm_jax.load(run / "bundle")
-    texts = [re.sub(r"[^a-z ]", "", str(segment.transcript).lower()) for segment in segments]
-    originals = [read_clip(run / "corpus" / segment.source) for segment in segments]
-    waves = (codec.decode(records.tokens("acoustic", "validation", at)) for at in range(len(segments)))
-    clips = {
-        "original": originals,
-        "codec": [Clip(wave, codec.sample_rate) for wave in waves],
-        "generated": [
-            clip for seed in range(seeds) for clip in model.generate(semantic_from=originals, seed=seed)
-        ],
-    }
-    return {
-        name: round(100 * jiwer.wer(texts * (len(heard) // len(texts)), list(map(transcribe, heard))), 1)
-        for name, heard in clips.items()
-    }
+class HeldOut:
+    """A run's held-out clips, and what its bundle makes of them with each seed."""
+
+    def __init__(self, run: Path, seeds: int, transcribe: Recogniser) -> None:
+        self._run, self._seeds, self._transcribe = run, range(seeds), transcribe
+        self._records, self._codec = Records(run / "records"), audiolm_jax.load_codec(run / "bundle/codec")
+        self._model, segments = audiolm_jax.load(run / "bundle"), self._records.segments("validation")
+        self._texts = [re.sub(r"[^a-z ]", "", str(segment.transcript).lower()) for segment in segments]
+        self._originals = [read_clip(run / "corpus" / segment.source) for segment in segments]
+        self._rendered = self._through_codec("validation", range(len(segments)))
+        self._names, names = self._voice_names("validation"), np.array(self._voice_names("train"))
+        examples = {name: np.flatnonzero(names == name)[:_EXAMPLES] for name in set(names)}
+        self._voices = Voices({name: self._through_codec("train", at) for name, at in examples.items()})
+
+    def _voice_names(self, split: Split) -> list[str]:
+        return [Path(segment.source).parts[0] for segment in self._records.segments(split)]
+
+    def _through_codec(self, split: Split, segments: Iterable[int]) -> list[Clip]:
+        waves = (self._codec.decode(self._records.tokens("acoustic", split, at)) for at in segments)
+        return [Clip(wave, self._codec.sample_rate) for wave in waves]
+
+    def _generated(self, *prompts: Sequence[Clip], **options: Any) -> list[Clip]:
+        """Without the prompts."""
+        clips = [x for seed in self._seeds for x in self._model.generate(*prompts, seed=seed, **options)]
+        return [Clip(x.wave[len(prompts) * _PROMPT_SECONDS * x.sample_rate :], x.sample_rate) for x in clips]
+
+    def _wer(self, clips: Sequence[Clip]) -> float:
+        texts = self._texts * (len(clips) // len(self._texts))
+        return round(100 * jiwer.wer(texts, list(map(self._transcribe, clips))), 1)
+
+    def _kept(self, clips: Sequence[Clip]) -> str:
+        right = sum(self._voices.nearest(x) == name for x, name in zip(clips, itertools.cycle(self._names)))
+        return f"{right} of {len(clips)}"
+
+    def references(self) -> dict[str, object]:
+        return {
+            "original_wer": self._wer(self._originals),
+            "codec_wer": self._wer(self._rendered),
+            "codec_voice_kept": self._kept(self._rendered),
+        }
+
+    def scores(self, **options: Any) -> dict[str, object]:
+        """The error rate from each clip's semantic tokens, and the voice after its start as a prompt."""
+        prompted = functools.partial(
+            self._generated, self._originals, prompt_seconds=_PROMPT_SECONDS, **options
+        )
+        voiced = list(zip(self._originals, self._names, strict=True))
+        others = [
+            next(x for x, other in voiced[at:] + voiced if other != name)
+            for at, name in enumerate(self._names)
+        ]
+        return {
+            "wer": self._wer(self._generated(semantic_from=self._originals, **options)),
+            "voice_kept": self._kept(prompted()),
+            "voice_kept_on_another_voice_s_tokens": self._kept(prompted(semantic_from=others)),
+        }
 
 
 def unconditional_words(run: Path, transcribe: Recogniser) -> dict[str, object]:
@@ -65,9 +111,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="samples of each held-out clip")
+    parser.add_argument("--passes", type=int, nargs="+", default=[], help="score SoundStorm with each")
     flags, transcribe = parser.parse_args(), Recogniser()
-    wer = word_error_rates(flags.run, transcribe, flags.seeds)
-    print(json.dumps({"wer": wer, "unconditional": unconditional_words(flags.run, transcribe)}, indent=1))
+    held_out = HeldOut(flags.run, flags.seeds, transcribe)
+    generated = {f"{n} passes": held_out.scores(passes=n) for n in flags.passes} or held_out.scores()
+    unconditional = unconditional_words(flags.run, transcribe)
+    print(
+        json.dumps(held_out.references() | {"generated": generated, "unconditional": unconditional}, indent=1)
+    )
 
 
 if __name__ == "__main__":

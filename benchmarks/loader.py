@@ -19,7 +19,7 @@ import numpy as np
 
 from audiolm_jax import allocator, files
 from audiolm_jax.data.loader import RecordsFeed, Share
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.paths import location
 from audiolm_jax.storage import documents, records, tensors
 from audiolm_jax.storage.records import Records, Shard
@@ -54,7 +54,7 @@ def _make(root: Path) -> None:
 
 def _feed(root: str) -> RecordsFeed:
     allocator.reuse_freed_memory()  # as the commands run
-    return RecordsFeed(Task(Records(root), "coarse", "paper"), seed=0)
+    return RecordsFeed(Task(Records(root), TaskConfig("coarse", "paper")), seed=0)
 
 
 def _rate(feed: RecordsFeed, steps: range) -> float:

@@ -12,6 +12,7 @@ from audiolm_jax import allocator
 LAYERS, WIDTH, HEADS = 12, 1024, 16
 CODES, LEVELS, UNITS, FRAMES = 1024, 4, 250, 500  # 250 + 2,000 tokens
 KNOWN_FRAMES = 300  # 250 + 1,200 tokens of context
+ALL_LEVELS, KERNEL, PASSES = 12, 5, 16  # SoundStorm's: 27 passes in all
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -20,8 +21,8 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def serve(works: Mapping[str, Callable[[str], float]]) -> None:
-    """Does one work in one compute type, and prints its seconds and the process's peak memory."""
+def serve(works: Mapping[str, Callable[[str], dict[str, float]]]) -> None:
+    """Does one work in one compute type, and prints its figures and the process's peak memory."""
     parser = argparse.ArgumentParser()
     parser.add_argument("work", choices=works)
     parser.add_argument("dtype")
@@ -29,6 +30,6 @@ def serve(works: Mapping[str, Callable[[str], float]]) -> None:
     flags = parser.parse_args()
     if flags.reuse_memory:
         allocator.reuse_freed_memory()
-    taken = works[flags.work](flags.dtype)
+    figures = works[flags.work](flags.dtype)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"seconds": taken, "gigabytes": peak / 1e9}))
+    print(json.dumps(figures | {"gigabytes": peak / 1e9}))

@@ -1,4 +1,4 @@
-"""The same work in audiolm-pytorch, at its best setting: one residual stream, and its cache on."""
+"""The same work in audiolm-pytorch and soundstorm-pytorch, at their best: one residual stream, cache on."""
 
 import sys
 from typing import Any
@@ -9,17 +9,16 @@ import torch
 from benchmarks import measure
 from benchmarks.measure import CODES, FRAMES, LEVELS, UNITS
 
-# It imports these for its tokenizers and trainers, which this work does not use.
+# They import these for their tokenizers and trainers, which this work does not use.
 _UNUSED = """
     accelerate accelerate.tracking accelerate.utils ema_pytorch encodec encodec.utils fairseq
     gateloop_transformer joblib local_attention local_attention.transformer pytorch_warmup torchaudio
     torchaudio.functional torchaudio.transforms transformers vector_quantize_pytorch wandb
-    audiolm_pytorch.trainer
+    audiolm_pytorch.trainer soundstorm_pytorch.trainer spear_tts_pytorch
 """
 
 
 def _model() -> Any:
-    sys.modules.update({name: mock.MagicMock() for name in _UNUSED.split()})
     from audiolm_pytorch import CoarseTransformer
 
     return CoarseTransformer(
@@ -39,7 +38,7 @@ def _autocast(dtype: str) -> Any:
     return torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16")
 
 
-def train(dtype: str) -> float:
+def train(dtype: str) -> dict[str, float]:
     model, units, codes = _model(), torch.arange(UNITS)[None], torch.randint(CODES, (1, FRAMES * LEVELS))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -51,10 +50,10 @@ def train(dtype: str) -> float:
         optimizer.step()
         optimizer.zero_grad()
 
-    return min(measure.seconds(step) for _ in range(2))
+    return {"seconds": min(measure.seconds(step) for _ in range(2))}
 
 
-def decode(dtype: str) -> float:
+def decode(dtype: str) -> dict[str, float]:
     """A token's time, without the prefill."""
     model, units = _model().eval().to(getattr(torch, dtype)), torch.arange(UNITS)[None]
     codes, caches = torch.randint(CODES, (1, measure.KNOWN_FRAMES * LEVELS)), (None, None)
@@ -73,8 +72,44 @@ def decode(dtype: str) -> float:
 
     with torch.inference_mode(), _autocast(dtype):
         step()
-        return min(sum(measure.seconds(step) for _ in range(12)) / 12 for _ in range(2))
+        return {"seconds": min(sum(measure.seconds(step) for _ in range(12)) / 12 for _ in range(2))}
+
+
+def soundstorm(dtype: str) -> dict[str, float]:
+    """Its convolutions are twice as wide by default. Here they have our width."""
+    sys.modules["spear_tts_pytorch"].TextToSemantic = type("Unused", (), {})  # type: ignore[attr-defined]
+    from soundstorm_pytorch import ConformerWrapper, SoundStorm
+
+    conformer = {
+        "dim": measure.WIDTH,
+        "depth": measure.LAYERS,
+        "heads": measure.HEADS,
+        "conv_kernel_size": measure.KERNEL,
+        "conv_expansion_factor": 1,
+        "num_residual_streams": 1,
+    }
+    model = SoundStorm(
+        ConformerWrapper(codebook_size=CODES, num_quantizers=measure.ALL_LEVELS, conformer=conformer),
+        steps=measure.PASSES,
+        schedule="cosine",
+        can_mask_prev_unmasked=False,
+        num_semantic_token_ids=CODES,
+        wav2vec_target_sample_hz=16000,
+        wav2vec_downsample_factor=640,
+        codec_target_sample_hz=16000,
+        codec_downsample_factor=320,
+    ).to(getattr(torch, dtype))
+    passes: list[None] = []
+    model.net.register_forward_hook(lambda *_: passes.append(None))
+
+    def call() -> None:
+        codes = model.generate(cond_semantic_token_ids=torch.arange(UNITS)[None])
+        assert codes.numel() == FRAMES * measure.ALL_LEVELS
+
+    with torch.inference_mode(), _autocast(dtype):
+        return {"seconds": min(measure.seconds(call) for _ in range(2)), "passes": len(passes) / 2}
 
 
 if __name__ == "__main__":
-    measure.serve({"train": train, "decode": decode})
+    sys.modules.update({name: mock.MagicMock() for name in _UNUSED.split()})
+    measure.serve({"train": train, "decode": decode, "soundstorm": soundstorm})

@@ -11,15 +11,17 @@ import numpy as np
 from flax import nnx
 
 from audiolm_jax.audio import write_audio
-from audiolm_jax.layers.transformer import TransformerConfig
+from audiolm_jax.data.tasks import TaskConfig
+from audiolm_jax.layers.stack import TransformerConfig
 from audiolm_jax.layers.weights import weights_of, with_weights
-from audiolm_jax.models.layout import STAGES, STREAMS, TokenLayout
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.models.layout import AUTOREGRESSIVE
+from audiolm_jax.models.soundstorm import SoundStormSpec
+from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.storage import checkpoints
 from audiolm_jax.storage.records import Stream
 
 ROOT = Path(__file__).parents[1]
-VARIANTS = [(stage, layout) for stage in STAGES for layout in ("paper", "aligned")]
+VARIANTS = [(stage, layout) for stage in AUTOREGRESSIVE for layout in ("paper", "aligned")]
 
 SMALLEST = [
     "--gin.TransformerConfig.layers=2",
@@ -123,13 +125,13 @@ def small_encoder(folder, seed):
     return _save_randomised(transformers.Wav2Vec2BertModel(config), folder, seed)
 
 
-def token_layout(stage, layout, frames=12, codec_rate=Fraction(25, 2), size=8):
+def token_layout(stage, layout, frames=12, codec_rate=Fraction(25, 2), size=8, given_levels=0):
     streams = {
         "semantic": Stream(Fraction(25), 1, size, "s"),
         "acoustic": Stream(Fraction(codec_rate), 5, size, "a"),
     }
-    used = {name: stream if name in STREAMS[stage] else None for name, stream in streams.items()}
-    return TokenLayout(stage, layout, **used, coarse_levels=None if stage == "semantic" else 2, frames=frames)
+    rate = streams["semantic" if stage == "semantic" else "acoustic"].frame_rate
+    return TaskConfig(stage, layout, 2, given_levels=given_levels).tokens(streams, frames / rate)
 
 
 def stage_spec(tokens, dtype="float32", width=32, **network):
@@ -139,16 +141,24 @@ def stage_spec(tokens, dtype="float32", width=32, **network):
     )
 
 
+def soundstorm_spec(flat, frames=12, width=32, heads=4, size=8, **network):
+    """The paper's form on semantic tokens, or the flat one on the first of five levels."""
+    tokens = token_layout("soundstorm", "aligned", frames, size=size, given_levels=int(flat))
+    return SoundStormSpec(
+        tokens, TransformerConfig(2, width, heads, 2 * width, **network), "float32", 1e-4, flat=flat
+    )
+
+
 def random_stage(spec, seed=0):
     """With every weight disturbed, so that none is zero and the logits are far from flat."""
-    stage, rng = jax.jit(lambda: Stage(spec, nnx.Rngs(seed)))(), np.random.default_rng(seed)
+    stage, rng = jax.jit(lambda: spec.build(nnx.Rngs(seed)))(), np.random.default_rng(seed)
     disturbed = {name: np.asarray(x) + rng.normal(0, 0.1, x.shape) for name, x in weights_of(stage).items()}
     return with_weights(stage, jax.device_put({name: x.astype(np.float32) for name, x in disturbed.items()}))
 
 
 def random_tokens(tokens, frames, rng):
     """A segment that lasts `frames` of the target's stream."""
-    streams = {name: tokens.stream(name) for name in STREAMS[tokens.stage]}
+    streams = tokens.streams
     lengths = {name: -(-frames * stream.frame_rate // tokens.frame_rate) for name, stream in streams.items()}
     return {name: rng.integers(s.size, size=(lengths[name], s.levels)) for name, s in streams.items()}
 

@@ -1,6 +1,5 @@
 """Prints the losses of three steps on one device and on each mesh of 16. It needs a process of its own."""
 
-import functools
 import json
 import sys
 
@@ -9,12 +8,12 @@ import jax
 jax.config.update("jax_num_cpu_devices", 16)
 
 import numpy as np  # noqa: E402
-from builders import random_tokens, token_layout  # noqa: E402
+from builders import random_tokens, soundstorm_spec, token_layout  # noqa: E402
 from jax.sharding import Mesh  # noqa: E402
 
 from audiolm_jax import sharding  # noqa: E402
-from audiolm_jax.layers.transformer import TransformerConfig  # noqa: E402
-from audiolm_jax.models.stage import Stage, StageSpec  # noqa: E402
+from audiolm_jax.layers.stack import TransformerConfig  # noqa: E402
+from audiolm_jax.models.stage import StageSpec  # noqa: E402
 from audiolm_jax.training import logs  # noqa: E402
 from audiolm_jax.training.config import TrainerConfig  # noqa: E402
 from audiolm_jax.training.optimizers import OptimizerConfig  # noqa: E402
@@ -40,17 +39,21 @@ MESHES = {
 
 
 def run(stage, layout, name):
-    tokens, rng = token_layout(stage, layout, size=16), np.random.default_rng(0)
-    spec = StageSpec(tokens, TransformerConfig(2, 32, 16, 64, dropout_rate=0.1), "float32", z_loss=1e-4)
+    if stage == "soundstorm":
+        spec = soundstorm_spec(layout == "flat", heads=16, size=16, dropout_rate=0.1)
+    else:
+        network = TransformerConfig(2, 32, 16, 64, dropout_rate=0.1)
+        spec = StageSpec(token_layout(stage, layout, size=16), network, "float32", z_loss=1e-4)
+    tokens, rng = spec.tokens, np.random.default_rng(0)
     config = TrainerConfig(3, 16, OptimizerConfig(base_learning_rate=0.01, warmup_steps=0), **MESHES[name])
     one = Mesh(np.reshape(jax.devices()[:1], (1, 1, 1)), sharding.MESH_AXES)
-    steps = make_steps(functools.partial(Stage, spec), config, one if name == "single" else None)
+    steps = make_steps(spec.build, config, one if name == "single" else None)
     state, losses = steps.initial(jax.random.key(0), {}), []
     for step in range(3):
         examples = [tokens.example(random_tokens(tokens, n, rng), 0, n) for n in rng.integers(1, 13, 15)]
         state, outcome = steps.train(state, tokens.batch(examples, 16), jax.random.key(1), step)
         losses.append(logs.means(outcome.metrics)["loss"])
-    matrices = [x for x in jax.tree.leaves(state) if x.shape == (2, 64, 32)]  # a weight and its two moments
+    matrices = [x for x in jax.tree.leaves(state) if x.shape == (2, 64, 32)]  # weights and their moments
     return {"losses": losses, "ways": [x.size // x.addressable_shards[0].data.size for x in matrices]}
 
 

@@ -1,12 +1,16 @@
 from pathlib import Path
 
+import jax
 import pytest
 from builders import token_layout
 
+from audiolm_jax import soundstorm
 from audiolm_jax.cli.main import execute
 from audiolm_jax.errors import UserError
 from audiolm_jax.layers.weights import variables
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.models.layout import STAGES
+from audiolm_jax.models.stage import StageSpec
+from audiolm_jax.pipeline import paper
 from audiolm_jax.training.logs import parameter_count
 
 PLACES = ["--gin.RECORDS_DIR=records", "--gin.MODEL_DIR=model", "--gin.TRAIN_STEPS=5"]
@@ -21,10 +25,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def job_of(monkeypatch):
     """What `audiolm train` would be asked to do."""
 
-    def parse(*flags, size="tiny", places=PLACES):
+    def parse(*flags, model="coarse", size="tiny", places=PLACES):
         jobs = []
         monkeypatch.setattr("audiolm_jax.pipeline.train.train", lambda job, text: jobs.append(job))
-        files = [f"--gin_file={name}.gin" for name in ("models/coarse", f"sizes/{size}", "runs/pretrain")]
+        names = (f"models/{model}", size and f"sizes/{size}", "runs/pretrain")
+        files = [f"--gin_file={name}.gin" for name in names if name]
         execute(["train", *files, *places, *flags])
         return jobs[0]
 
@@ -48,9 +53,7 @@ def run_of(monkeypatch):
 )
 def test_sizes(job_of, size, millions):
     spec = StageSpec(token_layout("coarse", "paper"), job_of(size=size).model.network, "float32")
-    assert parameter_count(variables(Stage.shapes_only(spec).transformer)) == pytest.approx(
-        millions * 1e6, 0.02
-    )
+    assert parameter_count(variables(spec.shapes_only().transformer)) == pytest.approx(millions * 1e6, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +133,37 @@ def test_an_imported_module_s_configurables_can_be_used(job_of):
     assert job.trainer.batch_size == 42
 
 
+def test_the_flat_model_file_has_the_defaults_of_the_public_function(job_of):
+    streams = {"acoustic": paper.STREAMS_USED["acoustic"]}
+    spec = job_of(model="soundstorm_flat", size=None).model.spec_without_records(streams, "float32")
+    built = jax.eval_shape(soundstorm.build).spec
+    for each in (spec, built):
+        network = each.network
+        assert (network.layers, network.width, network.heads, network.dropout_rate) == (12, 512, 8, 0.1)
+        assert (each.flat, each.kernel, each.passes, network.mlp_width) == (True, 31, (16,), 2048)
+        assert (each.tokens.target.columns, each.tokens.target.size) == (slice(1, 8), 1024)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--gin.LAYOUT=paper", "nothing uses it"),
+        ("--gin.StageConfig.coarse_levels=2", "given_levels"),
+        ("--gin_file=models/fine.gin", "one model file"),
+        ("--gin.SoundStormConfig.passes=(4, 0)", "passes"),
+    ],
+)
+def test_soundstorm_refuses_what_it_would_not_apply(job_of, flag, message):
+    with pytest.raises(UserError, match=message):
+        job_of(flag, model="soundstorm")
+
+
+def test_the_soundstorm_recipe_has_two_stages_and_can_have_all_four(run_of):
+    assert [job.model.name for job in run_of("--recipe=tiny_soundstorm")[1]] == ["semantic", "soundstorm"]
+    every = run_of("--recipe=tiny_soundstorm", f"--gin.RunConfig.stages={STAGES[::-1]}")[1]
+    assert every[:3] == run_of("--recipe=demo")[1]
+
+
 @pytest.mark.parametrize("recipe", ["demo", "tiny"])
 def test_in_a_run_a_stage_s_scope_reaches_that_stage_alone(run_of, recipe):
     flags = [
@@ -148,6 +182,9 @@ def test_in_a_run_a_stage_s_scope_reaches_that_stage_alone(run_of, recipe):
     [
         ("--gin.corse/TRAIN_STEPS=3", "Did you mean coarse/TRAIN_STEPS"),
         ("--gin.fine/RunConfig.levels=8", "nothing uses it"),
+        ("--gin.soundstorm/TRAIN_STEPS=3", "RunConfig.stages has no soundstorm"),
+        ("--gin.SoundStormConfig.kernel=3", "nothing uses it"),
+        ("--gin.RunConfig.stages=('semantic', 'fine')", "coarse or soundstorm"),
         ("--gin.MODEL_DIR=x", "takes no MODEL_DIR"),
         ("--recipe=tyni", "demo, tiny"),
         ("--gin_file=models/coarse.gin", "no file of a single one"),

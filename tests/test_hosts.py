@@ -12,7 +12,7 @@ from builders import ROOT, in_new_process, train_command, weights, with_faults
 
 from audiolm_jax import exits
 from audiolm_jax.cli.main import execute
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.layers.weights import weights_of
 from audiolm_jax.storage import checkpoints
@@ -88,7 +88,7 @@ def test_each_host_reads_its_own_rows_and_all_give_one_device_s_losses(four_host
     assert [len(indices) for indices in drawn] == [8 * BATCH // 4] * 4
     assert sorted(np.concatenate(drawn)) == list(range(8 * BATCH))
     # Five held-out examples fill one host's rows, a quarter of the next's, and none of the others'.
-    assert len(Task(Records(records_dir), "coarse", crop_seconds=0.4).tiles("validation", 5)) == 5
+    assert len(Task(Records(records_dir), TaskConfig("coarse", crop_seconds=0.4)).tiles("validation", 5)) == 5
     assert_like_one_device(model_dir, one_device, 8)
 
 

@@ -4,14 +4,14 @@ import math
 
 import jax
 import pytest
-from builders import in_new_process, token_layout
+from builders import in_new_process, soundstorm_spec, token_layout
 
 from audiolm_jax import slices
 from audiolm_jax.cli.main import execute
 from audiolm_jax.errors import UserError
-from audiolm_jax.layers.transformer import TransformerConfig
-from audiolm_jax.models.layout import STAGES
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.layers.stack import TransformerConfig
+from audiolm_jax.models.layout import AUTOREGRESSIVE
+from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.pipeline.plan import step_arguments
 from audiolm_jax.training import logs, steps
 from audiolm_jax.training.config import TrainerConfig
@@ -35,6 +35,13 @@ def test_the_paper_s_stages_lower_for_v4_and_fit(stage, tokens):
     assert 1 <= found["collectives"]["all-reduce"]["bytes"] / (4 * found["parameters"]) < 1.8
 
 
+def test_the_paper_s_soundstorm_lowers_for_v4_and_fits():
+    found = plan("--slice=v4-32", "--gin_file=recipes/paper_soundstorm.gin")
+    assert found["tokens_per_step"] == 256 * 1500 * 12
+    assert found["parameters"] == pytest.approx(12 * 23 * 2**20 + 25 * 2**20, rel=0.01)
+    assert list(found["collectives"]) == ["all-reduce"]
+
+
 def test_a_step_that_would_not_fit_fails():
     flags = [
         "--gin_file=recipes/paper_semantic.gin",
@@ -49,16 +56,24 @@ def test_a_step_that_would_not_fit_fails():
 
 @pytest.mark.parametrize(
     ("stage", "layout", "frames"),
-    [("semantic", "aligned", 256), ("coarse", "paper", 128), ("fine", "aligned", 80)],
+    [
+        ("semantic", "aligned", 256),
+        ("coarse", "paper", 128),
+        ("fine", "aligned", 80),
+        ("soundstorm", "flat", 40),
+    ],
 )
 def test_flops_are_within_a_tenth_of_xla_s_count(stage, layout, frames, monkeypatch):
     monkeypatch.setattr(
         jax.lax, "scan", functools.partial(jax.lax.scan, unroll=True)
     )  # XLA counts a loop once
-    spec = StageSpec(
-        token_layout(stage, layout, frames, size=256), TransformerConfig(2, 512, 8, 2048), "float32"
-    )
-    made = steps.make_steps(functools.partial(Stage, spec), TrainerConfig(1, 8))
+    if stage == "soundstorm":
+        spec = soundstorm_spec(layout == "flat", frames, width=512, size=256)
+    else:
+        spec = StageSpec(
+            token_layout(stage, layout, frames, size=256), TransformerConfig(2, 512, 8, 2048), "float32"
+        )
+    made = steps.make_steps(spec.build, TrainerConfig(1, 8))
     counted = made.train.lower(*step_arguments(made, spec, 8)).compile().cost_analysis()["flops"]
     assert 8 * spec.training_flops() == pytest.approx(counted, rel=0.1)
 
@@ -96,7 +111,7 @@ def test_memory_is_within_a_quarter_of_that_of_the_step_that_training_runs(
     assert f"parameters: {found['parameters']}\n" in (tmp_path / "model-info.txt").read_text()
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", AUTOREGRESSIVE)
 def test_a_paper_recipe_trains_at_the_tiny_size(paper_records, tmp_path, stage, caplog):
     flags = [
         f"--gin_file=recipes/paper_{stage}.gin",

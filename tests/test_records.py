@@ -14,10 +14,10 @@ from audiolm_jax.cli.main import execute
 from audiolm_jax.data import loader
 from audiolm_jax.data.corpus import scan
 from audiolm_jax.data.seqio_tasks import register_tasks
-from audiolm_jax.data.statistics import unigram, unigram_loss
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.statistics import unigram, unigram_losses
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.errors import UserError
-from audiolm_jax.models.layout import END, STAGES
+from audiolm_jax.models.layout import AUTOREGRESSIVE, END, STAGES
 from audiolm_jax.storage import riegeli
 from audiolm_jax.storage.records import SPLITS, Records, dataset_folder
 from audiolm_jax.tokenizers.mimi import Mimi
@@ -132,7 +132,7 @@ def test_many_speakers_are_held_out_whole(tmp_path):
 
 def test_crops_last_30_10_and_3_seconds(tokenize, tmp_path):
     records = tokenize(write_corpus(tmp_path / "audio", [31]), tmp_path / "records")
-    assert [Task(records, stage, "paper").tokens.shapes for stage in STAGES] == [
+    assert [Task(records, TaskConfig(stage, "paper")).tokens.shapes for stage in AUTOREGRESSIVE] == [
         {"targets": (750,), "inputs": (0,)},
         {"targets": (125 * 4 + 1,), "inputs": (250,)},
         {"targets": (37 * 2,), "inputs": (37 * 4,)},
@@ -141,7 +141,7 @@ def test_crops_last_30_10_and_3_seconds(tokenize, tmp_path):
 
 def test_both_streams_are_cropped_at_one_time_and_seconds_are_drawn_evenly(records_dir):
     records = Records(records_dir)
-    task, drawn = Task(records, "coarse", crop_seconds=2.4), collections.Counter()
+    task, drawn = Task(records, TaskConfig("coarse", crop_seconds=2.4)), collections.Counter()
     crops = {
         tuple(
             task.tokens.target.ids(records.tokens("acoustic", "train", at)[start : start + 30, :4]).ravel()
@@ -161,7 +161,7 @@ def test_both_streams_are_cropped_at_one_time_and_seconds_are_drawn_evenly(recor
 
 
 def test_a_batch_depends_on_its_seed_and_step_alone(records_dir):
-    task = Task(Records(records_dir), "fine", crop_seconds=1)
+    task = Task(Records(records_dir), TaskConfig("fine", crop_seconds=1))
     from_start, from_later, other_seed = (
         [
             batch["targets"].tolist()
@@ -175,12 +175,20 @@ def test_a_batch_depends_on_its_seed_and_step_alone(records_dir):
 
 def test_the_unigram_loss_is_that_of_counted_frequencies(records_dir):
     records = Records(records_dir)
-    task, codes = Task(records, "fine"), [np.array(x)[:, 4:] for x in all_tokens(records, "acoustic")]
+    task, codes = (
+        Task(records, TaskConfig("fine")),
+        [np.array(x)[:, 4:] for x in all_tokens(records, "acoustic")],
+    )
     counts = np.array([np.bincount(level, minlength=32) + 1 for level in np.concatenate(codes[:4]).T])
-    expected = -np.log(counts / counts.sum(1, keepdims=True))[[0, 1], codes[4]].mean()
-    assert unigram_loss(
-        task.tokens, unigram(task.tokens, task.tiles("train", 100)), task.tiles("validation", 100)
-    ) == pytest.approx(expected)
+    expected = -np.log(counts / counts.sum(1, keepdims=True))[[0, 1], codes[4]].mean(0)
+    odds = unigram(task.tokens, task.tiles("train", 100))
+    assert unigram_losses(task.tokens, odds, task.tiles("validation", 100)) == pytest.approx(
+        {
+            "unigram_loss": expected.mean(),
+            "unigram_loss_level_4": expected[0],
+            "unigram_loss_level_5": expected[1],
+        }
+    )
 
 
 @pytest.mark.parametrize("layout", ["paper", "aligned"])
@@ -188,7 +196,7 @@ def test_seqio_tasks_equal_the_trainer_s(records_dir, layout):
     lengths = register_tasks(records_dir, layout, prefix=layout)
     for stage in STAGES:
         task, registered = (
-            Task(Records(records_dir), stage, layout),
+            Task(Records(records_dir), TaskConfig(stage, "aligned" if stage == "soundstorm" else layout)),
             seqio.get_mixture_or_task(layout + stage),
         )
         served = registered.get_dataset(lengths[layout + stage], "train", shuffle=False).as_numpy_iterator()

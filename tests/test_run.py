@@ -1,5 +1,6 @@
 """The whole path, on one clip that every stage learns by heart."""
 
+import functools
 import json
 import logging
 import shutil
@@ -14,17 +15,17 @@ from builders import SMALLEST, in_new_process, melody, small_mimi, train_command
 import audiolm_jax
 from audiolm_jax import audio
 from audiolm_jax.cli.main import execute
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation.parts import Parts
-from audiolm_jax.models.layout import STAGES
-from audiolm_jax.models.stage import Stage
+from audiolm_jax.models.layout import AUTOREGRESSIVE, STAGES
 from audiolm_jax.pipeline import samples
 from audiolm_jax.pipeline.train import stored_spec
 from audiolm_jax.storage import checkpoints
 from audiolm_jax.storage.records import Records
 
 STEPS = 200
+EITHER = pytest.mark.parametrize("acoustic", ["soundstorm", "autoregressive"])
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +41,12 @@ def command(clip, encoder_dir, codec_dir):
         "SemanticConfig.clusters": 16,
         "SemanticConfig.dtype": "float32",
         "RunConfig.codec": codec_dir,
+        "RunConfig.stages": STAGES,
         "RunConfig.levels": 6,
         "RunConfig.sample_seconds": 2,
         "StageConfig.crop_seconds": 2,
         "TRAIN_STEPS": STEPS,
+        "soundstorm/BATCH_SIZE": 16,
         "LEARNING_RATE": 1e-2,
         "DROPOUT_RATE": 0,
         "coarse/StageConfig.dtype": "bfloat16",
@@ -93,7 +96,7 @@ def test_a_run_leaves_its_parts(out):
 def test_a_moved_bundle_gives_the_clip_s_own_tokens_in_a_new_process(out, tmp_path):
     script = (
         "import audiolm_jax, json, sys\n"
-        "result = audiolm_jax.load('moved').generate(seconds=2, temperature=0)\n"
+        "result = audiolm_jax.load('moved').generate(seconds=2, temperature=0, acoustic='autoregressive')\n"
         "heavy = sorted({'tensorflow', 'tensorflow_datasets', 'seqio', 'torch', 'gin'} & set(sys.modules))\n"
         "print(json.dumps([result.semantic[:50].tolist(), result.codes.tolist(), heavy]))"
     )
@@ -106,44 +109,55 @@ def test_a_moved_bundle_gives_the_clip_s_own_tokens_in_a_new_process(out, tmp_pa
     assert heavy == []
 
 
-def test_acoustic_generation_says_the_clip_again(out, model, clip):
-    result = model.generate(semantic_from=clip, temperature=0)
+@EITHER
+def test_acoustic_generation_says_the_clip_again(out, model, clip, acoustic):
+    result = model.generate(semantic_from=clip, temperature=0, acoustic=acoustic)
     np.testing.assert_array_equal(result.codes, Records(out / "records").tokens("acoustic", "train", 0))
 
 
 @pytest.mark.parametrize("name", STAGES)
 def test_exported_equals_trained(out, name):
-    checkpoint, task = checkpoints.find(out / "models" / name), Task(Records(out / "records"), name)
-    trained = Stage.of(stored_spec(checkpoint), checkpoint.read("weights"))
-    batch, logits = task.tokens.batch(task.tiles("train", 1), 1), jax.jit(Stage.target_logits)
+    checkpoint, task = (
+        checkpoints.find(out / "models" / name),
+        Task(Records(out / "records"), TaskConfig(name)),
+    )
+    trained = stored_spec(checkpoint).with_weights(checkpoint.read("weights"))
+    batch, logits = task.tokens.batch(task.tiles("train", 1), 1), jax.jit(type(trained).target_logits)
     np.testing.assert_array_equal(logits(Parts(out / "bundle").stage(name), batch), logits(trained, batch))
 
 
-def test_the_output_opens_with_the_prompt_and_nothing_past_its_cut_leaks_in(model, codec_dir):
-    wave = melody(3, 24000, seed=5)
-    whole = model.generate(
-        audiolm_jax.Clip(wave, 24000), seconds=4.01, prompt_seconds=1
-    )  # 2.5 times the context
+def test_a_bundle_with_both_defaults_to_soundstorm(model):
+    default, *each = (
+        model.generate(seconds=1, temperature=(0, 3, 3)[: 2 + (x == "autoregressive")], acoustic=x).codes
+        for x in (None, "soundstorm", "autoregressive")
+    )
+    assert [np.array_equal(default, codes) for codes in each] == [True, False]
+    assert not np.array_equal(default, model.generate(seconds=1, temperature=(0, 3), passes=1).codes)
+
+
+@EITHER
+def test_the_output_opens_with_the_prompt_and_nothing_past_its_cut_leaks_in(model, codec_dir, acoustic):
+    wave, generate = melody(3, 24000, seed=5), functools.partial(model.generate, acoustic=acoustic)
+    whole = generate(audiolm_jax.Clip(wave, 24000), seconds=4.01, prompt_seconds=1)  # 2.5 times the context
     codec = audiolm_jax.load_codec(codec_dir)
     prompt = codec.encode(wave[: 12 * 1920], levels=6)
     assert (len(whole.wave), whole.sample_rate, whole.codes.shape) == (120_240, 24000, (63, 6))
     np.testing.assert_array_equal(whole.codes[:12], prompt)
     np.testing.assert_allclose(whole.wave[: 12 * 1920], codec.decode(prompt), atol=1e-5)
-    np.testing.assert_array_equal(
-        model.generate(audiolm_jax.Clip(wave[:24000], 24000), 4.01).wave, whole.wave
-    )
+    np.testing.assert_array_equal(generate(audiolm_jax.Clip(wave[:24000], 24000), 4.01).wave, whole.wave)
 
 
-def test_prompts_of_unequal_length_in_a_batch_match_their_solo_runs(model):
+@pytest.mark.parametrize(("acoustic", "top_k"), [("soundstorm", [0, 8]), ("autoregressive", [0, 8, 4])])
+def test_prompts_of_unequal_length_in_a_batch_match_their_solo_runs(model, acoustic, top_k):
     prompts = [audiolm_jax.Clip(melody(0.3, 8000), 8000), None, audiolm_jax.Clip(melody(2.7, 44100), 44100)]
-    options = {"seconds": 1, "temperature": 2, "top_k": [0, 8, 4], "top_p": 0.99}
+    options = {"seconds": 1, "temperature": 2, "top_k": top_k, "top_p": 0.99, "acoustic": acoustic}
     for prompt, together in zip(prompts, model.generate(prompts, seed=3, **options), strict=True):
         np.testing.assert_array_equal(together.wave, model.generate(prompt, seed=3, **options).wave)
         assert not np.array_equal(together.wave, model.generate(prompt, seed=4, **options).wave)
 
 
 def test_the_command_writes_the_same_file_for_the_same_seed(out, clip, tmp_path):
-    flags = ["generate", str(out / "bundle"), f"--prompt={clip}", "--seconds=1", "--temperature=2,2,1"]
+    flags = ["generate", str(out / "bundle"), f"--prompt={clip}", "--seconds=1", "--temperature=2,3"]
     execute([*flags, "--seed=1", "--seed=2", f"--out={tmp_path / 'batch.wav'}"])
     result = in_new_process(*flags, "--seed=2", f"--out={tmp_path / 'alone.wav'}")
     assert result.returncode == 0, result.stderr
@@ -160,7 +174,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
     execute([*command, f"--out={copy}"])
     for flag, cause in (
         ("--gin.SemanticConfig.clusters=8", "clusters was 16"),
-        ("--gin.LAYOUT=paper", "layout was"),
+        ("--gin.fine/LAYOUT=paper", "layout was"),
     ):
         with pytest.raises(UserError, match=cause):
             execute([*command, f"--out={copy}", flag])
@@ -178,6 +192,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
         STEPS,
         STEPS,
         STEPS + 1,
+        STEPS,
     ]
     changed = {path.relative_to(copy).parts[0] for path, _ in files(copy).items() - before.items()}
     assert changed == {"models", "bundle", "samples"}
@@ -191,18 +206,14 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
 
 
 def test_the_paper_layout_goes_from_training_to_audio_of_exact_length(out, clip, tmp_path):
-    for name in STAGES:
+    for name in AUTOREGRESSIVE:
         execute(train_command(name, out / "records", tmp_path / name, 2, "--gin.LAYOUT=paper"))
-    with pytest.raises(UserError, match="needs durations"):
-        execute(
-            [
-                "export",
-                str(tmp_path / "semantic"),
-                *(str(out / "models" / n) for n in STAGES[1:]),
-                f"--out={tmp_path / 'b'}",
-            ]
-        )
-    execute(["export", *(str(tmp_path / name) for name in STAGES), f"--out={tmp_path / 'b'}"])
+    for name, what in (("coarse", "An aligned coarse stage"), ("soundstorm", "SoundStorm")):
+        with pytest.raises(UserError, match=f"{what} needs durations"):
+            execute(
+                ["export", str(tmp_path / "semantic"), str(out / "models" / name), f"--out={tmp_path / 'b'}"]
+            )
+    execute(["export", *(str(tmp_path / name) for name in AUTOREGRESSIVE), f"--out={tmp_path / 'b'}"])
     result = audiolm_jax.load(tmp_path / "b").generate(clip, seconds=5)
     assert len(result.wave) == 7 * 24000
     np.testing.assert_array_equal(result.codes[:25], Records(out / "records").tokens("acoustic", "train", 0))
@@ -221,18 +232,58 @@ def test_bundles_of_some_stages_do_what_those_can(out, model, clip, tmp_path):
         return audiolm_jax.load(tmp_path / names[0])
 
     coarse = bundle("coarse")
-    said, whole = (each.generate(semantic_from=clip, seed=2) for each in (coarse, model))
+    said, whole = (
+        each.generate(semantic_from=clip, seed=2, acoustic="autoregressive") for each in (coarse, model)
+    )
     np.testing.assert_array_equal(said.codes, whole.codes[:, :4])
     with pytest.raises(UserError, match="no semantic stage"):
         coarse.generate()
+    with pytest.raises(UserError, match="no soundstorm stage"):
+        coarse.generate(semantic_from=clip, acoustic="soundstorm")
     assert bundle("semantic", "coarse").generate(clip, seconds=1).codes.shape == (38, 4)
     with pytest.raises(UserError, match="no coarse stage"):
         bundle("fine")
     assert not (tmp_path / "fine/semantic_tokenizer").exists()
 
 
+def test_a_flat_soundstorm_takes_its_first_level_from_audio_or_from_a_coarse_stage(
+    out, model, clip, tmp_path
+):
+    flags = [
+        "--gin.SoundStormConfig.levels=3",
+        "--gin.StageConfig.crop_seconds=1",
+        "--gin.TrainerConfig.sample_period=2",
+    ]
+    execute(train_command("soundstorm_flat", out / "records", tmp_path / "flat", 2, *flags))
+    assert list(tmp_path.glob("flat/samples/events.*"))
+    execute(["export", str(tmp_path / "flat"), f"--out={tmp_path / 'alone'}"])
+    assert not (tmp_path / "alone/semantic_tokenizer").exists()
+    alone, true = (
+        audiolm_jax.load(tmp_path / "alone"),
+        Records(out / "records").tokens("acoustic", "train", 0),
+    )
+    said = alone.generate(clip, semantic_from=clip)
+    assert (said.codes.shape, said.semantic.shape, len(said.wave)) == ((50, 3), (0,), 4 * 24000)
+    np.testing.assert_array_equal(said.codes[:25], true[:, :3])
+    np.testing.assert_array_equal(said.codes[25:, 0], true[:, 0])
+    with pytest.raises(UserError, match="no coarse stage, so it needs semantic_from"):
+        alone.generate()
+    flat = audiolm_jax.soundstorm.load(tmp_path / "alone")
+    assert audiolm_jax.soundstorm.generate(flat, true[None, :, 0]).shape == (1, 3, 25)
+    with pytest.raises(UserError, match="no flat SoundStorm"):
+        audiolm_jax.soundstorm.load(out / "bundle")
+
+    others = (str(out / "models" / name) for name in AUTOREGRESSIVE)
+    execute(["export", *others, str(tmp_path / "flat"), f"--out={tmp_path / 'all'}"])
+    codes = audiolm_jax.load(tmp_path / "all").generate(clip, seconds=1, temperature=0).codes
+    assert codes.shape == (38, 3)
+    np.testing.assert_array_equal(
+        codes[:, 0], model.generate(clip, 1, temperature=0, acoustic="autoregressive").codes[:, 0]
+    )
+
+
 def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semantic_dir, tmp_path):
-    semantic, coarse, fine = (str(out / "models" / name) for name in STAGES)
+    semantic, coarse, fine = (str(out / "models" / name) for name in AUTOREGRESSIVE)
     execute(train_command("semantic", records_dir, tmp_path / "other", 1))
     other_codec = small_mimi(tmp_path / "codec", seed=1)
     for arguments, cause in [
@@ -256,10 +307,10 @@ def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semanti
     bundle = shutil.copytree(out / "bundle", tmp_path / "bundle")
     shutil.copy(bundle / "coarse.safetensors", bundle / "fine.safetensors")
     with pytest.raises(UserError, match="not hold the weights that were exported"):
-        audiolm_jax.load(bundle).generate()
+        audiolm_jax.load(bundle).generate(acoustic="autoregressive")
     shutil.copytree(other_codec, bundle / "codec", dirs_exist_ok=True)
     with pytest.raises(UserError, match="not the tokenizer"):
-        audiolm_jax.load(bundle).generate()
+        audiolm_jax.load(bundle).generate(acoustic="autoregressive")
 
 
 @pytest.mark.parametrize(
@@ -275,7 +326,10 @@ def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semanti
         (["--seconds=1e9"], "3600"),
         (["--seed=-1"], "Bad seed"),
         (["--top-p=0"], "top_p"),
-        (["--temperature=1,1"], "one for each of the 3 stages"),
+        (["--temperature=1,1,1"], r"one for each of the 2 stages \(semantic, soundstorm\)"),
+        (["--passes=0"], "Bad passes"),
+        (["--passes=2,2,2,2,2,2,2"], "generates 6 levels"),
+        (["--passes=4", "--acoustic=autoregressive"], "passes are SoundStorm's"),
         (["--out=a.txt"], "must end in"),
     ],
 )
@@ -298,6 +352,8 @@ def test_bad_folders_leave_nothing_behind(command, tmp_path):
         (f"--audio={tmp_path / 'junk'}", "No file .* can be read"),
         ("--gin.SemanticConfig.clusters=51", "the audio gave 50"),
         ("--gin.RunConfig.levels=4", "COARSE_LEVELS"),
+        ("--gin.SoundStormConfig.given_levels=5", "gives 4 levels; the soundstorm one takes 5"),
+        ("--gin.semantic/LAYOUT=paper", "needs durations"),
         (f"--out={tmp_path / 'junk'}", "not an empty folder"),
     ]:
         with pytest.raises(UserError, match=cause):

@@ -12,23 +12,23 @@ from audiolm_jax.cli.main import execute
 from audiolm_jax.data.loader import Share
 from audiolm_jax.data.seqio_feed import SeqioFeed, layout_without_records
 from audiolm_jax.data.seqio_tasks import register_tasks
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.errors import UserError
-from audiolm_jax.layers.transformer import TransformerConfig
-from audiolm_jax.models.layout import PAD, STAGES
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.layers.stack import TransformerConfig
+from audiolm_jax.models.layout import AUTOREGRESSIVE, PAD
+from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.storage.records import Records
 from audiolm_jax.training import logs
 from benchmarks import made_up_records
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", AUTOREGRESSIVE)
 def test_a_stock_decoder_sees_the_trainer_s_tokens_and_weights(records_dir, stage):
     lengths = register_tasks(records_dir, prefix=f"{stage}_")[f"{stage}_{stage}"]
-    task = Task(Records(records_dir), stage, "paper")
+    task = Task(Records(records_dir), TaskConfig(stage, "paper"))
     examples = task.tiles("train", 100)
     batch = task.tokens.batch(examples, len(examples))
-    model = Stage.shapes_only(StageSpec(task.tokens, TransformerConfig(1, 8, 1, 8), "float32"))
+    model = StageSpec(task.tokens, TransformerConfig(1, 8, 1, 8), "float32").shapes_only()
     inputs, prefixes = np.asarray(model.decoder_inputs(batch)), model.prefix_lengths(batch)
     converted = seqio.get_dataset(
         f"{stage}_{stage}", lengths, seqio.DecoderFeatureConverter(pack=False), "train", shuffle=False
@@ -46,13 +46,13 @@ def test_a_stock_decoder_sees_the_trainer_s_tokens_and_weights(records_dir, stag
 
 def test_a_mixture_draws_by_its_weights_and_covers_every_set(paper_records, records_dir, tmp_path):
     short = Records(made_up_records.write(tmp_path / "short", seconds=[1], seed=1))
-    task = Task({Records(paper_records): 1, short: 3}, "fine", "paper")
+    task = Task({Records(paper_records): 1, short: 3}, TaskConfig("fine", "paper"))
     assert np.mean([len(x["targets"]) == 400 for x in task.draws("train", 0, range(2000))]) == pytest.approx(
         0.75, abs=0.03
     )
     assert sum(len(x["targets"]) for x in task.tiles("validation", 100)) == (55 + 1) * 400
     with pytest.raises(UserError, match="cannot be mixed"):
-        Task({short: 1, Records(records_dir): 1}, "fine")
+        Task({short: 1, Records(records_dir): 1}, TaskConfig("fine"))
 
     def train(weight):
         sets = repr({str(paper_records): 1, str(short.root): weight})
@@ -152,7 +152,7 @@ def test_a_task_over_records_trains_a_stage_that_exports(records_dir, tmp_path):
         )
     )
     execute(["export", str(tmp_path / "m"), f"--out={tmp_path / 'bundle'}"])
-    task = Task(Records(records_dir), "coarse", "paper")
+    task = Task(Records(records_dir), TaskConfig("coarse", "paper"))
     np.testing.assert_equal(
         SeqioFeed("mine_coarse", task.tokens, 0).examples("train", 99), task.tiles("train", 99)
     )

@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import json
 import subprocess
 import sys
@@ -10,8 +9,8 @@ from jax.sharding import AbstractMesh
 
 from audiolm_jax import sharding
 from audiolm_jax.errors import UserError
-from audiolm_jax.layers.transformer import TransformerConfig
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.layers.stack import TransformerConfig
+from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.training.config import TrainerConfig
 from audiolm_jax.training.steps import make_steps
 
@@ -19,26 +18,22 @@ WAYS = {"data": 1, "fsdp": 16, "tensor": 16, "mixed": 8, "t5x": 16}
 
 
 @pytest.mark.parametrize(
-    ("stage", "layout", "more"),
-    [("semantic", "aligned", []), ("coarse", "paper", ["mixed"]), ("fine", "aligned", ["t5x"])],
+    ("stage", "layout", "meshes"),
+    [
+        ("semantic", "aligned", "data fsdp tensor"),
+        ("coarse", "paper", "data fsdp tensor mixed"),
+        ("fine", "aligned", "data fsdp tensor t5x"),
+        ("soundstorm", "summed", "data mixed"),
+        ("soundstorm", "flat", "mixed"),
+    ],
 )
-def test_sixteen_devices_give_one_device_s_losses(stage, layout, more):
-    command = [
-        sys.executable,
-        ROOT / "tests/sharded_losses.py",
-        stage,
-        layout,
-        "single",
-        "data",
-        "fsdp",
-        "tensor",
-        *more,
-    ]
+def test_sixteen_devices_give_one_device_s_losses(stage, layout, meshes):
+    command = [sys.executable, ROOT / "tests/sharded_losses.py", stage, layout, "single", *meshes.split()]
     results = json.loads(subprocess.check_output(command))
     single = results.pop("single")["losses"]
     for name, result in results.items():
         assert result["losses"] == pytest.approx(single, abs=1e-5), name
-        assert result["ways"] == [WAYS[name]] * 3
+        assert set(result["ways"]) == {WAYS[name]}
 
 
 def paper_size_steps(stage, layout, shape, **settings):
@@ -46,9 +41,7 @@ def paper_size_steps(stage, layout, shape, **settings):
         token_layout(stage, layout, size=1024), TransformerConfig(12, 1024, 16, 4096), "bfloat16"
     )
     config = dataclasses.replace(TrainerConfig(1, 256), **settings)
-    return make_steps(
-        functools.partial(Stage, spec), config, AbstractMesh(shape, sharding.MESH_AXES, sharding.AXIS_TYPES)
-    )
+    return make_steps(spec.build, config, AbstractMesh(shape, sharding.MESH_AXES, sharding.AXIS_TYPES))
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 1), (1, 1, 16)])

@@ -1,4 +1,3 @@
-import functools
 import zlib
 from fractions import Fraction
 
@@ -92,7 +91,7 @@ def test_a_made_up_task_is_learnt_and_held_out_examples_come_right(stage, layout
     data, spec = tokens.batch(examples, len(examples)), stage_spec(tokens, width=48)
 
     config = TrainerConfig(500, 16, OptimizerConfig(base_learning_rate=1e-2, warmup_steps=30))
-    steps, key = make_steps(functools.partial(Stage, spec), config), jax.random.key(0)
+    steps, key = make_steps(spec.build, config), jax.random.key(0)
     state = steps.initial(key, {})
     for step in range(config.train_steps):
         rows = rng.integers(len(examples), size=config.batch_size)
@@ -110,7 +109,7 @@ def test_a_made_up_task_is_learnt_and_held_out_examples_come_right(stage, layout
         return windows.aligned_plan(tokens, source, target[:0], frames), target
 
     plans, answers = zip(*map(plan_and_answer, held_out), strict=True)
-    decoder = Decoder(with_weights(Stage.shapes_only(spec), state.weights))
+    decoder = Decoder(with_weights(spec.shapes_only(), state.weights))
     results = windows.complete(decoder, plans, [[0]] * len(plans), GREEDY)
     if (stage, layout) == ("semantic", "paper"):  # it gives no durations
         results, answers = ([runs(x)[0][:6] for x in side] for side in (results, answers))

@@ -1,4 +1,3 @@
-import functools
 import io
 import os
 import shutil
@@ -14,7 +13,6 @@ from tensorboardX.proto.event_pb2 import Event
 from audiolm_jax import audio, sharding
 from audiolm_jax.cli.main import execute
 from audiolm_jax.errors import UserError
-from audiolm_jax.models.stage import Stage
 from audiolm_jax.storage import checkpoints
 from audiolm_jax.storage.records import Records
 from audiolm_jax.training import logs
@@ -29,7 +27,7 @@ def gradient_step(spec, microbatches=1):
     rng, tokens = np.random.default_rng(0), spec.tokens
     batch = tokens.batch([tokens.example(random_tokens(tokens, n, rng), 0, n) for n in (12, 1, 7, 3, 12)], 6)
     steps = Steps(
-        functools.partial(Stage, spec),
+        spec.build,
         optax.sgd(1.0),
         sharding.Partitioner(sharding.make_mesh()),
         microbatches,

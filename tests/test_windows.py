@@ -7,7 +7,7 @@ import pytest
 from builders import token_layout
 
 from audiolm_jax.generation import windows
-from audiolm_jax.generation.decoding import Decoded
+from audiolm_jax.generation.windows import Decoded
 from audiolm_jax.models.layout import LOOK_BEHIND
 
 CROP, SIZE = 12, 10_000

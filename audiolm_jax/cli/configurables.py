@@ -7,10 +7,10 @@ from typing import Any
 import gin
 
 from audiolm_jax.errors import UserError, suggestion, validated
-from audiolm_jax.layers.transformer import TransformerConfig
+from audiolm_jax.layers.stack import TransformerConfig
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
 from audiolm_jax.pipeline.run_config import RunConfig
-from audiolm_jax.pipeline.train_job import StageConfig, TrainJob
+from audiolm_jax.pipeline.train_job import SoundStormConfig, StageConfig, TrainJob
 from audiolm_jax.training.config import TrainerConfig
 from audiolm_jax.training.optimizers import OptimizerConfig
 
@@ -20,6 +20,7 @@ _KINDS = {
     for kind in (
         TrainJob,
         StageConfig,
+        SoundStormConfig,
         TransformerConfig,
         TrainerConfig,
         OptimizerConfig,

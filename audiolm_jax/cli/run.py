@@ -1,4 +1,4 @@
-"""Fit, tokenize, train the three stages, export and write samples. A rerun goes on where it stopped."""
+"""Fit, tokenize, train the stages, export and write samples. A rerun goes on where it stopped."""
 
 import argparse
 from pathlib import Path
@@ -38,19 +38,24 @@ def execute(flags: argparse.Namespace) -> None:
     reader, needs = Reader(flags), []
     chosen = reader.file(_recipe(flags.recipe or ("tiny" if flags.audio else "demo"))) + reader.given()
     every = reader.file(shipped("gin") / "runs/all.gin") + chosen
-    for stage in STAGES:
+    own = Needs.of("RunConfig", every)
+    config, _ = own.build(reader.imports)
+    stages = tuple(stage for stage in STAGES if stage in config.stages)
+    # The shipped recipes have settings for every stage, whichever of them run.
+    left_out = [b for b in every if b.scope in STAGES and b.scope not in stages]
+    if own_setting := [b for b in left_out if shipped("gin") not in Path(b.origin).parents]:
+        raise UserError(f"{own_setting[0].name} is set, but RunConfig.stages has no {own_setting[0].scope}.")
+    every = [b for b in every if b not in left_out]
+    for stage in stages:
         folders = {"RECORDS_DIR": flags.out / run.RECORDS, "MODEL_DIR": flags.out / run.MODELS / stage}
         if taken := [b.name for b in chosen if b.selector in folders or b.parameter.upper() in folders]:
             raise UserError(f"run keeps everything under --out, so it takes no {taken[0]}.")
         places = [Binding("", name, "", str(path.absolute()), "--out") for name, path in folders.items()]
         model = reader.file(shipped("gin") / f"models/{stage}.gin")
         needs.append(Needs.of("TrainJob", model + for_stage(every, stage) + places))
-    needs.append(Needs.of("RunConfig", every))
-    require_effect(every, needs, STAGES)
-    *jobs, (config, _) = (need.build(reader.imports) for need in needs)
-    if tuple(job.model.name for job, _ in jobs) != STAGES:
-        raise UserError(
-            "run trains all three stages, so it takes no file of a single one. Use audiolm train."
-        )
+    if any(b.name == "StageConfig.name" for b in chosen):
+        raise UserError("run trains all its stages, so it takes no file of a single one. Use audiolm train.")
+    require_effect(every, [*needs, own], stages)
+    jobs = [need.build(reader.imports) for need in needs]
     given = scan(flags.audio, flags.subset, leave_out=flags.out) if flags.audio else None
-    run.run(flags.out, given, config, dict(zip(STAGES, jobs, strict=True)))
+    run.run(flags.out, given, config, dict(zip(stages, jobs, strict=True)))

@@ -7,7 +7,7 @@ import seqio
 import tensorflow as tf
 
 from audiolm_jax.data import tensorflow_setup
-from audiolm_jax.data.tasks import Task
+from audiolm_jax.data.tasks import Task, TaskConfig
 from audiolm_jax.models.layout import END, STAGES, LayoutName
 from audiolm_jax.paths import AnyPath
 from audiolm_jax.storage.records import SPLITS, Records, Split
@@ -54,7 +54,7 @@ def register_tasks(
     coarse_levels: int = 4,
     prefix: str = "",
 ) -> dict[str, dict[str, int]]:
-    """Registers `semantic`, `coarse` and `fine`, each after `prefix`. Returns their feature lengths.
+    """Registers `semantic`, `coarse`, `fine` and `soundstorm` after `prefix`, and returns their lengths.
 
     With several folders, their weights say which share of the shuffled examples each gives.
     """
@@ -62,7 +62,7 @@ def register_tasks(
     weights = records_dir if isinstance(records_dir, Mapping) else {records_dir: 1.0}
     records, lengths = {Records(root): weight for root, weight in weights.items()}, {}
     for stage in STAGES:
-        task = Task(records, stage, layout, coarse_levels)
+        task = Task(records, TaskConfig(stage, "aligned" if stage == "soundstorm" else layout, coarse_levels))
         _register(prefix + stage, task)
         lengths[prefix + stage] = {feature: shape[0] for feature, shape in task.tokens.shapes.items()}
     return lengths

@@ -27,12 +27,17 @@ def unigram(tokens: TokenLayout, examples: list[Example]) -> Float[np.ndarray, "
     return seen / seen.sum(1, keepdims=True)
 
 
-def unigram_loss(
+def unigram_losses(
     tokens: TokenLayout, odds: Float[np.ndarray, "levels classes"], held_out: list[Example]
-) -> float:
-    """Nats a held-out token."""
-    met = _counts(tokens, held_out)
-    return float(-(met[met > 0] * np.log(odds[met > 0])).sum() / met.sum())
+) -> dict[str, float]:
+    """Nats a held-out token, over all levels and for each of the codec's."""
+    met, target = _counts(tokens, held_out), tokens.target
+    nats = -(met * np.log(np.where(met > 0, odds, 1))).sum(1)
+    losses = {"unigram_loss": float(nats.sum() / met.sum())}
+    if target.stream == "acoustic":
+        each = enumerate(nats / met.sum(1), start=target.first_level)
+        losses |= {f"unigram_loss_level_{level}": float(loss) for level, loss in each}
+    return losses
 
 
 def mean_duration(task: Task) -> float:

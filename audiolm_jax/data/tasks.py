@@ -1,5 +1,6 @@
-"""The semantic, coarse and fine tasks: pure functions from a number to a crop of the records."""
+"""The stages' tasks: pure functions from a number to a crop of the records."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
@@ -9,29 +10,50 @@ import numpy as np
 
 from audiolm_jax import timegrid
 from audiolm_jax.errors import UserError
-from audiolm_jax.models.layout import STREAMS, Example, LayoutName, StageName, TokenLayout
+from audiolm_jax.models.layout import Example, LayoutName, StageName, TokenLayout
 from audiolm_jax.storage.records import SPLITS, Records, Split, Stream, StreamName, read_tokens
 
-CROP_SECONDS: dict[StageName, float] = {"semantic": 30, "coarse": 10, "fine": 3}
+CROP_SECONDS: dict[StageName, float] = {"semantic": 30, "coarse": 10, "fine": 3, "soundstorm": 30}
 _READ_AT_ONCE = 256  # examples
 
 
-def token_layout(
-    stage: StageName,
-    layout: LayoutName,
-    streams: Mapping[StreamName, Stream],
-    coarse_levels: int,
-    crop_seconds: Fraction,
-) -> TokenLayout:
-    used = {name: streams[name] for name in STREAMS[stage]}
-    return TokenLayout(
-        stage,
-        layout,
-        semantic=used.get("semantic"),
-        acoustic=used.get("acoustic"),
-        coarse_levels=None if stage == "semantic" else coarse_levels,
-        frames=timegrid.frames_within(crop_seconds, used[STREAMS[stage][-1]].frame_rate),
-    )
+@dataclasses.dataclass(frozen=True)
+class TaskConfig:
+    """What is chosen about a task's tokens. The tokenizers decide the rest."""
+
+    stage: StageName
+    layout: LayoutName = "aligned"
+    coarse_levels: int = 4
+    crop_seconds: float | None = None  # None is the papers'
+    given_levels: int = 0  # of the codec, that SoundStorm is conditioned on. With 0 it takes semantic tokens
+    levels: int | None = None  # the first so many of the codec's, where not all are wanted
+
+    @property
+    def streams(self) -> tuple[StreamName, ...]:
+        if self.stage == "semantic":
+            return ("semantic",)
+        return ("acoustic",) if self.stage == "fine" or self.given_levels else ("semantic", "acoustic")
+
+    def crop(self, grid_rate: Fraction) -> int:
+        """In steps of the grid."""
+        return timegrid.frames_within(self.crop_seconds or CROP_SECONDS[self.stage], grid_rate)
+
+    def tokens(self, streams: Mapping[StreamName, Stream], crop_seconds: Fraction) -> TokenLayout:
+        used = {name: streams[name] for name in self.streams}
+        if self.levels:
+            if self.levels > used["acoustic"].levels:
+                raise UserError(
+                    f"The model is for {self.levels} levels, and the records have {used['acoustic'].levels}. "
+                    "Tokenize more levels, or lower SoundStormConfig.levels."
+                )
+            used["acoustic"] = dataclasses.replace(used["acoustic"], levels=self.levels)
+        coarse = {"semantic": None, "soundstorm": self.given_levels or None}.get(
+            self.stage, self.coarse_levels
+        )
+        frames = timegrid.frames_within(crop_seconds, used[self.streams[-1]].frame_rate)
+        return TokenLayout(
+            self.stage, self.layout, used.get("semantic"), used.get("acoustic"), coarse, frames
+        )
 
 
 class _Crop(NamedTuple):
@@ -55,24 +77,16 @@ def _check_mixable(sets: Sequence[Records], names: Sequence[StreamName]) -> None
 class Task:
     """Over one set of records, or over several, each with its share of the examples as a weight."""
 
-    def __init__(
-        self,
-        records: Records | Mapping[Records, float],
-        stage: StageName,
-        layout: LayoutName = "aligned",
-        coarse_levels: int = 4,
-        crop_seconds: float | None = None,
-    ) -> None:
+    def __init__(self, records: Records | Mapping[Records, float], config: TaskConfig) -> None:
         weights = {records: 1.0} if isinstance(records, Records) else records
         self.shares = {each: weight / sum(weights.values()) for each, weight in weights.items()}
         self.records = next(iter(weights))  # it speaks for all about the tokenizers
-        _check_mixable(list(weights), STREAMS[stage])
+        _check_mixable(list(weights), config.streams)
         grid_rate = self.records.manifest.grid_rate
         # A crop longer than every segment would only add padding, and positions that are never trained.
-        wanted = timegrid.frames_within(crop_seconds or CROP_SECONDS[stage], grid_rate)
-        self._crop = min(wanted, max(int(each.lengths("train").max()) for each in weights))
-        streams = {name: self.records.stream(name) for name in STREAMS[stage]}
-        self.tokens = token_layout(stage, layout, streams, coarse_levels, self._crop / grid_rate)
+        self._crop = min(config.crop(grid_rate), max(int(each.lengths("train").max()) for each in weights))
+        streams = {name: self.records.stream(name) for name in config.streams}
+        self.tokens = config.tokens(streams, self._crop / grid_rate)
         # A short segment is drawn whole and a long one in part, so these odds weigh all seconds alike.
         lengths = {(each, split): each.lengths(split) for each in weights for split in SPLITS}
         self._odds = {key: np.cumsum(x.clip(min=self._crop)) for key, x in lengths.items()}
@@ -83,7 +97,7 @@ class Task:
         }
 
     def _examples(self, split: Split, crops: Iterable[_Crop]) -> list[Example]:
-        names, frames = STREAMS[self.tokens.stage], self.tokens.frames // self._crop
+        names, frames = self.tokens.streams, self.tokens.frames // self._crop
         examples, waiting = [], iter(crops)
         while group := list(itertools.islice(waiting, _READ_AT_ONCE)):
             read = read_tokens([c.records.place(name, split, c.segment) for c in group for name in names])

@@ -1,1 +1,1 @@
-"""Sampling, the cached decoding loop and the cascade of stages."""
+"""Sampling, the cached decoding loop, masked decoding and the cascade of stages."""

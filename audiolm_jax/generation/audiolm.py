@@ -15,9 +15,11 @@ from audiolm_jax import audio, runtime, timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation import sampling
-from audiolm_jax.generation.cascade import Cascade, Request
-from audiolm_jax.generation.parts import Parts
-from audiolm_jax.models.layout import STAGES, StageName
+from audiolm_jax.generation.cascade import Request, cascade, decoder_of
+from audiolm_jax.generation.parts import Parts, layouts_of, streams_of
+from audiolm_jax.generation.routes import Acoustic, route
+from audiolm_jax.models.layout import StageName, TokenLayout
+from audiolm_jax.models.soundstorm import Passes, SoundStormSpec
 from audiolm_jax.paths import AnyPath, location
 from audiolm_jax.storage.bundles import Sampling
 from audiolm_jax.tokenizers.interfaces import Codes
@@ -33,7 +35,7 @@ Seconds = Annotated[float, Field(gt=0, le=MOST_SECONDS)]
 class Generated(Clip):
     """The prompt, as the codec renders it, followed by the new audio."""
 
-    semantic: Int[np.ndarray, "frames"]  # the tokens that drove it, which may run a little past its end
+    semantic: Int[np.ndarray, "frames"]  # those that drove it, if any; they may run a little past its end
     codes: Codes
 
 
@@ -78,16 +80,10 @@ def _read(source: Source, seconds: float | None, role: str, shortest: Fraction) 
 
 class AudioLM:
     def __init__(self, parts: Parts) -> None:
-        if "coarse" not in parts.specs:
-            raise UserError("The bundle has no coarse stage, so it makes no audio. Export it again with one.")
-        self._parts = parts
-        tokens = parts.specs["coarse"].tokens
-        self._grid_rate = timegrid.shared_rate(tokens.stream("semantic").frame_rate, tokens.frame_rate)
-        self._levels = parts.specs.get("fine", parts.specs["coarse"]).tokens.target.columns.stop
-
-    @functools.cached_property
-    def _cascade(self) -> Cascade:
-        return Cascade({name: self._parts.stage(name) for name in self._parts.specs})
+        self._parts, self._layouts = parts, layouts_of(parts.specs)
+        route(self._layouts)
+        self._grid_rate = timegrid.shared_rate(*(x.frame_rate for x in streams_of(parts.specs).values()))
+        self._decoder = functools.cache(lambda name: decoder_of(parts.stage(name)))
 
     def generate(
         self,
@@ -97,6 +93,8 @@ class AudioLM:
         *,
         prompt_seconds: float | None = None,
         semantic_from: Source | Sequence[Source | None] | None = None,
+        acoustic: Acoustic | None = None,
+        passes: int | Sequence[int] | None = None,
         temperature: float | Sequence[float] | None = None,
         top_k: int | Sequence[int] | None = None,
         top_p: float | Sequence[float] | None = None,
@@ -106,20 +104,24 @@ class AudioLM:
         prompt: audio to go on from: all of it, or its first `prompt_seconds`.
         seconds: of new audio. The default is 7, or with `semantic_from` all of that.
         semantic_from: audio whose semantic tokens are spoken instead of sampled ones.
-        temperature, top_k, top_p: one value, or one for each stage. The defaults are the bundle's.
+        acoustic: "soundstorm" or "autoregressive". The default is SoundStorm, if the bundle has one.
+        passes: SoundStorm's, for its first level or levels. The others get one each.
+        temperature, top_k, top_p: one value, or one for each stage that runs. The defaults are the bundle's.
         """
         seconds = validated("seconds", Seconds | None, seconds)
         prompt_seconds = validated("prompt_seconds", Seconds | None, prompt_seconds)
         if prompt_seconds and prompt is None:
             raise UserError("prompt_seconds cuts a prompt, and there is none.")
-        settings = self._settings(temperature=temperature, top_k=top_k, top_p=top_p)
+        stages = route(self._layouts, validated("acoustic", Acoustic | None, acoustic))
+        settings = self._settings(stages, passes, temperature=temperature, top_k=top_k, top_p=top_p)
         columns: dict[str, Any] = {"prompt": prompt, "semantic_from": semantic_from, "seed": seed}
         count = max((len(value) for value in columns.values() if _is_batch(value)), default=1)
         prompts, spoken, seeds = (_spread(name, value, count, "outputs") for name, value in columns.items())
         seeds = [validated("seed", NonNegativeInt, value) for value in seeds]
-        if "semantic" not in self._parts.specs and any(source is None for source in spoken):
+        if "semantic" not in stages and any(source is None for source in spoken):
+            missing = "semantic" if self._layouts[stages[0]].semantic else "coarse"
             raise UserError(
-                "The bundle has no semantic stage, so it needs semantic_from: audio to say again."
+                f"The bundle has no {missing} stage, so it needs semantic_from: audio to say again."
             )
         step = 1 / self._grid_rate
         prompts = [None if x is None else _read(x, prompt_seconds, "prompt", step) for x in prompts]
@@ -130,25 +132,30 @@ class AudioLM:
             None if words else self._samples(start, seconds)
             for start, words in zip(prompts, spoken, strict=True)
         ]
-        results = self._cascade(list(map(self._request, prompts, spoken, lengths, seeds)), settings)
+        requests = [self._request(stages, *row) for row in zip(prompts, spoken, lengths, seeds, strict=True)]
+        results = cascade(list(map(self._decoder, stages)), requests, settings)
+        semantic = slice(None if self._layouts[stages[0]].semantic else 0)
         outputs = [
-            Generated(codec.decode(codes)[:samples], codec.sample_rate, semantic[:, 0], codes)
-            for (semantic, codes), samples in zip(results, lengths, strict=True)
+            Generated(codec.decode(codes)[:samples], codec.sample_rate, source[semantic, 0], codes)
+            for (source, codes), samples in zip(results, lengths, strict=True)
         ]
         return outputs if any(map(_is_batch, columns.values())) else outputs[0]
 
-    def _settings(self, **given: Any) -> dict[StageName, sampling.Settings]:
-        changes = {
-            key: _spread(key, value, len(STAGES), "stages")
-            for key, value in given.items()
-            if value is not None
-        }
+    def _settings(
+        self, stages: Sequence[StageName], passes: Any, **given: Any
+    ) -> dict[StageName, sampling.Settings]:
+        of = f"stages ({', '.join(stages)})"
+        changes = {key: _spread(key, x, len(stages), of) for key, x in given.items() if x is not None}
         settings = {}
-        for name in self._parts.specs:
-            values = vars(self._parts.manifest.stages[name].sampling) | {
-                key: x[STAGES.index(name)] for key, x in changes.items()
-            }
+        for at, name in enumerate(stages):
+            values = vars(self._parts.manifest.stages[name].sampling) | {k: x[at] for k, x in changes.items()}
             settings[name] = sampling.Settings(**vars(validated("sampling", Sampling, values)))
+        if passes is not None:
+            spec = self._parts.specs[stages[-1]]
+            if not isinstance(spec, SoundStormSpec):
+                raise UserError("passes are SoundStorm's, and the autoregressive stages would run.")
+            passes = spec.schedule(validated("passes", Passes, passes if _is_batch(passes) else [passes]))
+            settings["soundstorm"] = settings["soundstorm"]._replace(passes=passes)
         return settings
 
     def _on_grid(self, clip: Clip, sample_rate: int) -> audio.Wave:
@@ -162,17 +169,33 @@ class AudioLM:
         new = max(1, timegrid.frames_covering(seconds or DEFAULT_SECONDS, rate))
         return new + (timegrid.convert(len(prompt.wave), prompt.sample_rate, rate) if prompt else 0)
 
-    def _request(self, prompt: Clip | None, spoken: Clip | None, samples: int | None, seed: int) -> Request:
-        codec, semantic = self._parts.codec, np.zeros(0, np.int32)
-        for clip in filter(None, (prompt, spoken)):
+    def _source(self, clip: Clip, first: TokenLayout) -> Codes:
+        """The clip's tokens of the kind that the first stage goes on from."""
+        if first.semantic:
             tokenizer = self._parts.semantic_tokenizer
-            semantic = np.append(
-                semantic, tokenizer.encode_batch([self._on_grid(clip, tokenizer.sample_rate)])
-            )
-        codes = np.zeros((0, self._levels), np.int32)
-        if prompt:
-            codes = codec.encode(self._on_grid(prompt, codec.sample_rate), self._levels)
-        return Request(semantic[:, None], codes, samples and -(-samples // codec.hop), seed)
+            return tokenizer.encode_batch([self._on_grid(clip, tokenizer.sample_rate)])[0].reshape(-1, 1)
+        return self._codes(clip, first.target.first_level)
+
+    def _codes(self, clip: Clip, levels: int) -> Codes:
+        return self._parts.codec.encode(self._on_grid(clip, self._parts.codec.sample_rate), levels)
+
+    def _request(
+        self,
+        stages: Sequence[StageName],
+        prompt: Clip | None,
+        spoken: Clip | None,
+        samples: int | None,
+        seed: int,
+    ) -> Request:
+        first = self._layouts[stages[0]]
+        levels = max(self._layouts[name].target.columns.stop for name in stages)
+        parts = [self._source(clip, first) for clip in (prompt, spoken) if clip]
+        return Request(
+            np.concatenate(parts) if parts else np.zeros((0, 1), np.int32),
+            self._codes(prompt, levels) if prompt else np.zeros((0, levels), np.int32),
+            samples and -(-samples // self._parts.codec.hop),
+            seed,
+        )
 
 
 def load(bundle: AnyPath) -> AudioLM:

@@ -1,4 +1,4 @@
-"""From tokens to tokens, through the semantic, coarse and fine stages."""
+"""From tokens to tokens, through one stage after another."""
 
 import dataclasses
 import math
@@ -10,8 +10,10 @@ import numpy as np
 from audiolm_jax import timegrid
 from audiolm_jax.generation import sampling, windows
 from audiolm_jax.generation.decoding import Decoder
+from audiolm_jax.generation.masked_decoding import MaskedDecoder
 from audiolm_jax.layers.weights import weights_of
-from audiolm_jax.models.layout import LOOK_AHEAD, STAGES, StageName
+from audiolm_jax.models.layout import STAGES, StageName, TokenLayout
+from audiolm_jax.models.soundstorm import SoundStorm
 from audiolm_jax.models.stage import Stage
 from audiolm_jax.tokenizers.interfaces import Codes
 
@@ -20,68 +22,59 @@ _NARROW = 256
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    semantic: Codes  # the prompt's, followed by those to be spoken if `frames` is None
+    # Semantic tokens or, where no stage takes those, the codec's first levels. They are the prompt's,
+    # followed by those to be spoken if `frames` is None.
+    source: Codes
     codes: Codes  # the prompt's, at all levels
     frames: int | None  # of the codec, in the whole output
     seed: int
 
 
-def _for_decoding(stage: Stage) -> Stage:
-    """A narrow stage gains no speed from bfloat16, whose rounding lets a batch's size change its draws."""
-    if stage.spec.network.width > _NARROW:
-        return stage
-    return Stage.of(dataclasses.replace(stage.spec, dtype="float32"), weights_of(stage))
+def decoder_of(model: Stage | SoundStorm) -> Decoder | MaskedDecoder:
+    """A narrow model gains no speed from bfloat16, whose rounding lets a batch's size change its draws."""
+    if model.spec.network.width <= _NARROW:
+        model = dataclasses.replace(model.spec, dtype="float32").with_weights(weights_of(model))
+    return MaskedDecoder(model) if isinstance(model, SoundStorm) else Decoder(model)
 
 
-class Cascade:
-    """With no semantic stage it only speaks given tokens, and with no fine stage it stops at coarse codes."""
+def _semantic_plan(tokens: TokenLayout, speaker: TokenLayout, request: Request) -> windows.Plan:
+    """As many tokens as the `speaker`, the next stage, will take."""
+    frames = len(request.source)
+    if request.frames is not None:
+        new = (request.frames - len(request.codes)) * (windows.SLOWEST_PACE if speaker.has_end else 1)
+        frames = math.ceil((len(request.codes) + new + speaker.margins[1]) * speaker.source_per_frame)
+    return windows.semantic_plan(tokens, request.source, frames)
 
-    def __init__(self, stages: Mapping[StageName, Stage]) -> None:
-        self._decoders = {name: Decoder(_for_decoding(stage)) for name, stage in stages.items()}
 
-    def _semantic_plan(self, request: Request) -> windows.Plan:
-        tokens, coarse = self._decoders["semantic"].tokens, self._decoders["coarse"].tokens
-        frames = len(request.semantic)
-        if request.frames is not None:
-            new = request.frames - len(request.codes)
-            needed = len(request.codes) + (new * windows.SLOWEST_PACE if coarse.has_end else new) + LOOK_AHEAD
-            frames = math.ceil(needed * coarse.source_per_frame)
-        return windows.semantic_plan(tokens, request.semantic, frames)
+def _acoustic_plan(tokens: TokenLayout, request: Request, source: Codes) -> windows.Plan:
+    assert tokens.source is not None
+    source, known = source[:, tokens.source.columns], request.codes[:, tokens.target.columns]
+    if tokens.stage == "fine":
+        return windows.chunked_plan(tokens, source, known)
+    if tokens.has_end:
+        return windows.self_timed_plan(tokens, source, known, request.frames)
+    frames = request.frames or timegrid.convert(len(source), tokens.source_per_frame, 1)
+    return windows.aligned_plan(tokens, source, known, frames)
 
-    def _coarse_plan(self, request: Request, semantic: Codes) -> windows.Plan:
-        tokens = self._decoders["coarse"].tokens
-        known = request.codes[:, tokens.target.columns]
-        if tokens.has_end:
-            return windows.self_timed_plan(tokens, semantic, known, request.frames)
-        frames = request.frames or timegrid.convert(len(semantic), tokens.source_per_frame, 1)
-        return windows.aligned_plan(tokens, semantic, known, frames)
 
-    def __call__(
-        self, requests: Sequence[Request], settings: Mapping[StageName, sampling.Settings]
-    ) -> list[tuple[Codes, Codes]]:
-        """For each request, the semantic tokens that drove it and the codes at all levels."""
-
-        def complete(name: StageName, plans: list[windows.Plan]) -> list[Codes]:
-            # With the seed alone, different prompts would draw the same noise and so drift together.
-            seeds = [
-                (
-                    STAGES.index(name),
-                    zlib.crc32(np.append(r.semantic, r.codes).astype("<u4").tobytes()),
-                    r.seed,
-                )
-                for r in requests
-            ]
-            return windows.complete(self._decoders[name], plans, seeds, settings[name])
-
-        semantic = [request.semantic for request in requests]
-        if "semantic" in self._decoders:
-            semantic = complete("semantic", list(map(self._semantic_plan, requests)))
-        coarse = complete("coarse", list(map(self._coarse_plan, requests, semantic)))
-        if "fine" not in self._decoders:
-            return list(zip(semantic, coarse, strict=True))
-        tokens = self._decoders["fine"].tokens
-        prompts = (request.codes[:, tokens.target.columns] for request in requests)
-        fine = complete(
-            "fine", [windows.chunked_plan(tokens, *pair) for pair in zip(coarse, prompts, strict=True)]
-        )
-        return [(units, np.hstack(levels)) for units, *levels in zip(semantic, coarse, fine, strict=True)]
+def cascade(
+    decoders: Sequence[Decoder | MaskedDecoder],
+    requests: Sequence[Request],
+    settings: Mapping[StageName, sampling.Settings],
+) -> list[tuple[Codes, Codes]]:
+    """For each request, its source as the semantic stage completed it, and the codes."""
+    sources = latest = [request.source for request in requests]
+    # With the seed alone, different prompts would draw the same noise and so drift together.
+    seeds = [(zlib.crc32(np.append(r.source, r.codes).astype("<u4").tobytes()), r.seed) for r in requests]
+    for decoder in decoders:
+        tokens = decoder.tokens
+        if tokens.source:
+            plans = [_acoustic_plan(tokens, *pair) for pair in zip(requests, latest, strict=True)]
+        else:
+            plans = [_semantic_plan(tokens, decoders[1].tokens, request) for request in requests]
+        own_seeds = [(STAGES.index(tokens.stage), *seed) for seed in seeds]
+        new = windows.complete(decoder, plans, own_seeds, settings[tokens.stage])
+        if given := tokens.target.first_level:
+            new = [np.hstack([first[:, :given], rest]) for first, rest in zip(latest, new, strict=True)]
+        sources, latest = sources if tokens.source else new, new
+    return list(zip(sources, latest, strict=True))

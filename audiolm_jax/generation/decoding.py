@@ -1,7 +1,5 @@
 """Decodes one window of a stage: a prefill, then one compiled loop over a fixed, donated cache."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,27 +12,15 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from audiolm_jax import runtime
 from audiolm_jax.generation import sampling
+from audiolm_jax.generation.windows import Decoded, Window
 from audiolm_jax.layers.cache import Cache
-from audiolm_jax.layers.linear import CPU_MATVEC_OPTIONS, round_weights
+from audiolm_jax.layers.linear import jit_for_decoding, round_weights
 from audiolm_jax.layers.transformer import CachedTransformer
-from audiolm_jax.models.layout import END, PAD, Example
-from audiolm_jax.models.stage import Batch, Stage, Tables
-from audiolm_jax.tokenizers.interfaces import Codes
+from audiolm_jax.models.layout import END, PAD
+from audiolm_jax.models.spec import Batch
+from audiolm_jax.models.stage import Stage, Tables
 
 _CPU_ROWS, _ACCELERATOR_ROWS = 16, 64  # at most, in one batch
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    known: Example  # the conditioning, and as `targets` the whole frames that the window goes on from
-    frames: int  # to add, at most
-    earliest_end: int | None = None  # frames to add before the stage may end. None never lets it
-
-
-class Decoded(NamedTuple):
-    codes: Codes  # the new ones. For the semantic stage they are units
-    durations: Float[np.ndarray, "frames"]  # in frames: 1, but for units
-    log_probs: Float[np.ndarray, "frames levels"]  # by the model, before temperature and truncation
 
 
 class _Rows(NamedTuple):
@@ -127,10 +113,8 @@ class _Network(nnx.Module):
 _prepare, _prefill = jax.jit(_Network), jax.jit(_Network.prefill)
 
 
-@functools.cache
 def compiled_loop() -> Any:
-    options = CPU_MATVEC_OPTIONS if runtime.on_cpu() else None
-    return jax.jit(_Network.loop, donate_argnames="first", compiler_options=options)
+    return jit_for_decoding(_Network.loop, donate="first")
 
 
 class Decoder:

@@ -4,22 +4,38 @@ A *plan* is a generator for one sequence. It yields the windows that it needs ne
 and returns the whole sequence. `complete` runs many plans side by side, so their windows share batches.
 """
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from audiolm_jax.generation import sampling
-from audiolm_jax.generation.decoding import Decoded, Decoder, Window
 from audiolm_jax.models.layout import Example, TokenLayout, runs
 from audiolm_jax.tokenizers.interfaces import Codes
 
-Plan = Generator[list[Window], list[Decoded], Codes]
+SLOWEST_PACE = 2  # a stage that decides its durations takes at least half the time that its units stand for
 
-SLOWEST_PACE = (
-    2  # a stage that decides its own durations takes at least half the time that its units stand for
-)
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    known: Example  # the conditioning, and as `targets` the whole frames that the window goes on from
+    frames: int  # to add, at most
+    earliest_end: int | None = None  # frames to add before the stage may end. None never lets it
+
+
+class Decoded(NamedTuple):
+    codes: Codes  # the new ones. For the semantic stage they are units
+    # SoundStorm gives neither of these:
+    durations: Float[np.ndarray, "frames"] = np.zeros(0)  # in frames: 1, but for units
+    log_probs: Float[np.ndarray, "frames levels"] = np.zeros(0)  # before temperature and truncation
+
+
+Plan = Generator[list[Window], list[Decoded], Codes]
+Decode = Callable[[Sequence[Window], Int[np.ndarray, "windows 2"], sampling.Settings], list[Decoded]]
 
 
 def _next_span(tokens: TokenLayout, known: int, frames: int) -> tuple[int, int]:
@@ -97,8 +113,12 @@ def chunked_plan(tokens: TokenLayout, source: Codes, known: Codes) -> Plan:
     return np.concatenate(parts)
 
 
+def draw_keys(rngs: Sequence[np.random.Generator]) -> Int[np.ndarray, "keys 2"]:
+    return np.array([rng.integers(2**32, size=2) for rng in rngs], np.uint32)
+
+
 def complete(
-    decoder: Decoder, plans: Sequence[Plan], seeds: Sequence[Sequence[int]], settings: sampling.Settings
+    decoder: Decode, plans: Sequence[Plan], seeds: Sequence[Sequence[int]], settings: sampling.Settings
 ) -> list[Codes]:
     """Each plan's randomness comes from its own seeds alone."""
     rngs = [np.random.default_rng(entropy) for entropy in seeds]
@@ -111,9 +131,7 @@ def complete(
                 asked[row] = next(plans[row]) if reply is None else plans[row].send(reply)
             except StopIteration as stop:
                 finished[row] = stop.value
-        key_data = np.array(
-            [rngs[row].integers(2**32, size=2) for row in asked for _ in asked[row]], np.uint32
-        )
+        key_data = draw_keys([rngs[row] for row in asked for _ in asked[row]])
         decoded = iter(
             decoder([window for windows in asked.values() for window in windows], key_data, settings)
         )

@@ -1,19 +1,25 @@
-"""The Conformer block, with relative keys and a causal convolution. Padding changes no valid frame."""
+"""The Conformer of w2v-BERT and of SoundStorm. Padding changes no valid frame."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
-from audiolm_jax.layers.convolutions import causal_depthwise
+from audiolm_jax import sharding
+from audiolm_jax.layers.convolutions import depthwise
+from audiolm_jax.layers.dropout import NO_DROPOUT, Dropout, RowKeys
 from audiolm_jax.layers.linear import Linear, product
 from audiolm_jax.layers.norms import LayerNorm
+from audiolm_jax.layers.rotary import RotaryAttention
+from audiolm_jax.layers.stack import Hidden, TransformerConfig, by_example, run_stacked, stacked, unstacked
+from audiolm_jax.runtime import ComputeType
 
-Frames = Float[Array, "batch frames width"]
+Valid = Bool[Array, "batch frames"]  # a sequence may hold several rows of these frames, one after another
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,8 +28,9 @@ class FeedForward(nnx.Module):
     up: Linear
     down: Linear
 
-    def __call__(self, x: Frames) -> Frames:
-        return self.down(jax.nn.silu(self.up(self.norm(x))))
+    def __call__(self, x: Hidden, drop: Dropout) -> Hidden:
+        hidden = sharding.constrained(self.up(self.norm(x)), "batch", None, "mlp")
+        return by_example(self.down(drop(jax.nn.silu(hidden))))
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +45,7 @@ class RelativeKeyAttention(nnx.Module):
     distance_keys: nnx.Param
     left: int
 
-    def __call__(self, x: Frames, valid: Bool[Array, "batch frames"]) -> Frames:
+    def __call__(self, x: Hidden, valid: Valid, drop: Dropout) -> Hidden:
         batch, frames, _ = x.shape
         distances, depth = self.distance_keys.shape
         dtype = self.query.dtype
@@ -52,7 +59,7 @@ class RelativeKeyAttention(nnx.Module):
         scores = product("bhqd,bhkd->bhqk", query, key)
         scores += jnp.take_along_axis(by_distance, distance[None, None], axis=-1, mode="promise_in_bounds")
         weights = jax.nn.softmax(jnp.where(valid[:, None, None], scores, -1e30))
-        mixed = product("bhqk,bhkd->bhqd", weights.astype(dtype), value)
+        mixed = product("bhqk,bhkd->bhqd", weights.astype(dtype), drop(value, shared_axis=3).astype(dtype))
         return self.out(mixed.swapaxes(1, 2).reshape(batch, frames, -1))
 
 
@@ -63,22 +70,87 @@ class ConvolutionModule(nnx.Module):
     taps: nnx.Param
     inner_norm: LayerNorm
     out: Linear
+    ahead: int = 0  # frames of the future that the taps reach
 
-    def __call__(self, x: Frames) -> Frames:
-        x = causal_depthwise(jax.nn.glu(self.gate(self.norm(x))), self.taps[...])
-        return self.out(jax.nn.silu(self.inner_norm(x)))
+    def __call__(self, x: Hidden, valid: Valid) -> Hidden:
+        (batch, frames), width = valid.shape, x.shape[-1]
+        gated = jax.nn.glu(by_example(self.gate(self.norm(x)))).reshape(batch, -1, frames, width)
+        rows = jnp.where(valid[:, None, :, None], gated, 0).reshape(-1, frames, width)
+        x = depthwise(rows, self.taps[...], self.ahead).reshape(x.shape)
+        return by_example(self.out(jax.nn.silu(self.inner_norm(x))))
 
 
 @dataclasses.dataclass(eq=False)
 class ConformerBlock(nnx.Module):
     first: FeedForward
-    attention: RelativeKeyAttention
+    attention: RelativeKeyAttention | RotaryAttention
     convolution: ConvolutionModule
     second: FeedForward
     norm: LayerNorm
 
-    def __call__(self, x: Frames, valid: Bool[Array, "batch frames"]) -> Frames:
-        x += self.first(x) / 2
-        x += self.attention(x, valid)
-        x += self.convolution(x)
-        return self.norm(x + self.second(x) / 2)
+    def __call__(self, x: Hidden, valid: Valid, drop: Dropout = NO_DROPOUT) -> Hidden:
+        x += drop(self.first(x, drop)) / 2
+        x += drop(self.attention(x, valid, drop))
+        x += drop(self.convolution(x, valid))
+        return self.norm(x + drop(self.second(x, drop)) / 2)
+
+
+def _random_block(
+    config: TransformerConfig, kernel: int, dtype: ComputeType, rngs: nnx.Rngs
+) -> ConformerBlock:
+    width, gain = config.width, 1 / math.sqrt(2 * config.layers)
+
+    def feed_forward() -> FeedForward:
+        return FeedForward(
+            LayerNorm.neutral(width),
+            Linear.random(rngs, width, config.mlp_width, dtype, ("mlp", "embed")),
+            Linear.random(rngs, config.mlp_width, width, dtype, ("embed", "mlp"), gain),
+        )
+
+    return ConformerBlock(
+        first=feed_forward(),
+        attention=RotaryAttention(width, config.heads, dtype, rngs, gain),
+        convolution=ConvolutionModule(
+            norm=LayerNorm.neutral(width),
+            gate=Linear.random(rngs, width, 2 * width, dtype, ("mlp", "embed")),
+            taps=sharding.parameter(rngs.normal((kernel, width)) / math.sqrt(kernel), "embed"),
+            inner_norm=LayerNorm.neutral(width),
+            out=Linear.random(rngs, width, width, dtype, ("embed", "mlp"), gain),
+            ahead=kernel // 2,
+        ),
+        second=feed_forward(),
+        norm=LayerNorm.neutral(width),
+    )
+
+
+def conformer_flops(config: TransformerConfig, time: int) -> int:
+    """Of the forward pass's products on one sequence."""
+    weights = config.width * (7 * config.width + 4 * config.mlp_width)
+    return config.layers * 2 * time * (weights + 2 * time * config.width)
+
+
+class Conformer(nnx.Module):
+    """Bidirectional, with rotary positions."""
+
+    def __init__(self, config: TransformerConfig, kernel: int, dtype: ComputeType, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.blocks = stacked(functools.partial(_random_block, config, kernel, dtype), config.layers, rngs)
+
+    def __call__(self, x: Hidden, valid: Valid, dropout_keys: RowKeys | None = None) -> Hidden:
+        def layer(block: ConformerBlock, x: Hidden, drop: Dropout) -> Hidden:
+            return block(x, valid, drop)
+
+        x, drop = run_stacked(self.blocks, layer, x, self.config, dropout_keys)
+        return drop(x)
+
+
+class UnstackedConformer(nnx.Module):
+    """A trained Conformer, laid out for decoding."""
+
+    def __init__(self, trained: Conformer) -> None:
+        self.blocks = nnx.List(unstacked(trained.blocks, trained.config.layers))
+
+    def __call__(self, x: Hidden, valid: Valid, dropout_keys: None = None) -> Hidden:
+        for block in self.blocks:
+            x = block(x, valid)
+        return x

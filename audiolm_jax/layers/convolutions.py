@@ -77,8 +77,8 @@ class CausalUpsample(nnx.Module):
         return self.conv(x, history).reshape(len(x), -1, self.outputs)
 
 
-def causal_depthwise(x: Signal, weight: Float[Array, "taps channels"]) -> Signal:
+def depthwise(x: Signal, weight: Float[Array, "taps channels"], ahead: int) -> Signal:
     """A sum of shifted copies, which XLA's CPU back end runs 15 times as fast as a grouped convolution."""
     taps, time = len(weight), x.shape[1]
-    padded = History().prepend(x, taps - 1)
+    padded = jnp.pad(x, ((0, 0), (taps - 1 - ahead, ahead), (0, 0)))
     return sum((padded[:, tap : tap + time] * weight[tap] for tap in range(taps)), start=jnp.zeros_like(x))

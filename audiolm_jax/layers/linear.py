@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,22 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from audiolm_jax import sharding
-from audiolm_jax.runtime import ComputeType
+from audiolm_jax.runtime import ComputeType, on_cpu
 
-# XLA's CPU back end runs `by_rows` at the speed of memory only if it is left to compile the plain loop: not
-# handed to a library, split into a tree, or given float32 copies of the weights made ahead of the loop.
-CPU_MATVEC_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+# For decoding. XLA's CPU back end runs `by_rows` at the speed of memory only if it is left to compile the
+# plain loop: not handed to a library, split into a tree, or given float32 copies of the weights made ahead of
+# it. The library gets each true product on its own: fused with others, they would run in float32.
+_CPU_DECODING_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
     "xla_cpu_prefer_vector_width": 512,
 }
+
+
+@functools.cache
+def jit_for_decoding(function: Callable[..., Any], donate: str | None = None) -> Any:
+    options = _CPU_DECODING_OPTIONS if on_cpu() else None
+    return jax.jit(function, donate_argnames=donate, compiler_options=options)
 
 
 def product(formula: str, left: Array, right: Array) -> Array:

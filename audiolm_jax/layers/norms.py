@@ -1,5 +1,7 @@
 """Normalisation over the last axis, in float32."""
 
+from typing import Self
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
@@ -21,6 +23,10 @@ class RMSNorm(nnx.Module):
 class LayerNorm(nnx.Module):
     def __init__(self, scale: Float[Array, "width"], bias: Float[Array, "width"], epsilon: float) -> None:
         self.scale, self.bias, self.epsilon = nnx.Param(scale), nnx.Param(bias), epsilon
+
+    @classmethod
+    def neutral(cls, width: int) -> Self:
+        return cls(jnp.ones(width), jnp.zeros(width), 1e-6)
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return _unit_rms(x - x.mean(-1, keepdims=True), self.epsilon) * self.scale[...] + self.bias[...]

@@ -1,72 +1,33 @@
-"""The decoder-only Transformer of all three stages: pre-norm, ReLU, and one table of T5 biases."""
+"""The decoder-only Transformer of the autoregressive stages: pre-norm, ReLU, and one table of T5 biases."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
-from jaxtyping import Float, Int, Key
-from pydantic import Field, PositiveInt
+from jax import Array
+from jaxtyping import Float, Int
 
 from audiolm_jax import sharding
-from audiolm_jax.errors import UserError
 from audiolm_jax.layers import attention
 from audiolm_jax.layers.attention import Heads
 from audiolm_jax.layers.cache import Cache, ring_bias
+from audiolm_jax.layers.dropout import NO_DROPOUT, Dropout, RowKeys
 from audiolm_jax.layers.linear import Linear
 from audiolm_jax.layers.norms import RMSNorm
+from audiolm_jax.layers.stack import Hidden, TransformerConfig, by_example, run_stacked, stacked, unstacked
 from audiolm_jax.runtime import ComputeType
 
-Hidden = Float[Array, "batch time width"]
-RowKeys = Key[Array, "batch"]  # one for each example, so that how a batch is split changes no mask
 Kept = TypeVar("Kept")
 
 
-@dataclasses.dataclass(frozen=True)
-class TransformerConfig:
-    layers: PositiveInt
-    width: PositiveInt
-    heads: PositiveInt
-    mlp_width: PositiveInt
-    dropout_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    remat: bool = False  # compute each layer again in the backward pass, to save memory
-
-    def __post_init__(self) -> None:
-        if self.width % self.heads:
-            raise UserError(f"A width of {self.width} cannot be split into {self.heads} heads.")
-
-    def flops(self, time: int) -> int:
-        """Of the forward pass's products on one sequence, with causal attention at half."""
-        weights = self.width * (4 * self.width + 2 * self.mlp_width)
-        return self.layers * 2 * time * (weights + time * self.width)
-
-
-def _split(keys: RowKeys, count: int) -> Key[Array, "count batch"]:
-    return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
-
-
-def _by_example(x: Hidden) -> Hidden:
-    return sharding.constrained(x, "batch", None, None)
-
-
-class Dropout:
-    """As in t5x, one mask serves all positions. With no keys it does nothing."""
-
-    def __init__(self, rate: float = 0.0, keys: RowKeys | None = None) -> None:
-        self._rate, self._keys = rate, keys
-
-    def __call__(self, x: Array, shared_axis: int = 1) -> Array:
-        if self._keys is None or not self._rate:
-            return x
-        self._keys, keys = _split(self._keys, 2)
-        shape = [1 if axis == shared_axis else size for axis, size in enumerate(x.shape)]
-        kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self._rate, shape[1:]))(keys)
-        return x * (kept / (1 - self._rate))
+def transformer_flops(config: TransformerConfig, time: int) -> int:
+    """Of the forward pass's products on one sequence, with causal attention at half."""
+    weights = config.width * (4 * config.width + 2 * config.mlp_width)
+    return config.layers * 2 * time * (weights + time * config.width)
 
 
 class Block(nnx.Module):
@@ -90,9 +51,9 @@ class Block(nnx.Module):
         query, key, value = (parts[:, :, :, part].swapaxes(1, 2) for part in range(3))
         # Dropping attention weights with one mask for all queries is dropping rows of the values.
         mixed, kept = attend(query / math.sqrt(query.shape[-1]), key, drop(value, shared_axis=3))
-        x += drop(_by_example(self.out(mixed.swapaxes(1, 2).reshape(x.shape))))
+        x += drop(by_example(self.out(mixed.swapaxes(1, 2).reshape(x.shape))))
         hidden = sharding.constrained(self.up(self.mlp_norm(x)), "batch", None, "mlp")
-        return x + drop(_by_example(self.down(drop(jax.nn.relu(hidden))))), kept
+        return x + drop(by_example(self.down(drop(jax.nn.relu(hidden))))), kept
 
 
 def _initial_bias(heads: int) -> attention.BiasTable:
@@ -101,38 +62,27 @@ def _initial_bias(heads: int) -> attention.BiasTable:
 
 
 class Transformer(nnx.Module):
-    """Its layers are stacked and run in a scan, so depth costs no time to compile."""
-
     def __init__(self, config: TransformerConfig, dtype: ComputeType, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype
         self.relative_bias = sharding.parameter(_initial_bias(config.heads), "heads", None)
-        keys = jax.random.split(rngs(), config.layers)
-        self.blocks = jax.vmap(lambda key: Block(config, dtype, nnx.Rngs(key)))(keys)
+        self.blocks = stacked(functools.partial(Block, config, dtype), config.layers, rngs)
         self.final_norm = RMSNorm(config.width)
 
     def __call__(self, x: Hidden, dropout_keys: RowKeys | None = None) -> Hidden:
-        rate, tile = self.config.dropout_rate, attention.band(self.relative_bias[...])
-        keys = None if dropout_keys is None else _split(dropout_keys, self.config.layers + 1)
+        tile = attention.band(self.relative_bias[...])
 
         def attend(query: Heads, key: Heads, value: Heads) -> tuple[Heads, None]:
             return attention.banded_attention(query, key, value, tile, self.dtype), None
 
-        def layer(x: Hidden, inputs: tuple[Block, RowKeys | None]) -> tuple[Hidden, None]:
-            block, own_keys = inputs
-            return block(x, attend, Dropout(rate, own_keys))
+        def layer(block: Block, x: Hidden, drop: Dropout) -> Hidden:
+            return block(x, attend, drop)[0]
 
-        drop = Dropout(rate, None if keys is None else keys[0])
-        policy = jax.checkpoint_policies.save_only_these_names(attention.RESULT)
-        body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if self.config.remat else layer
-        x, _ = lax.scan(body, drop(_by_example(x)), (self.blocks, None if keys is None else keys[1:]))
+        x, drop = run_stacked(self.blocks, layer, x, self.config, dropout_keys)
         return drop(self.final_norm(x))
 
 
 class CachedTransformer(nnx.Module):
-    """A trained Transformer, one position at a time.
-
-    Its layers lie apart: decoding is bound by reading the weights, and a scan would also copy them.
-    """
+    """A trained Transformer, one position at a time."""
 
     def __init__(self, trained: Transformer) -> None:
         self.dtype, self.relative_bias, self.final_norm = (
@@ -140,8 +90,7 @@ class CachedTransformer(nnx.Module):
             trained.relative_bias,
             trained.final_norm,
         )
-        layers = range(trained.config.layers)
-        self.blocks = nnx.List(jax.tree.map(lambda x, at=at: x[at], trained.blocks) for at in layers)
+        self.blocks = nnx.List(unstacked(trained.blocks, trained.config.layers))
 
     def prefill(self, x: Hidden, position: Int[Array, "batch"]) -> list[Cache]:
         """Caches in which each row goes on at its `position`. What x holds from there on is ignored."""
@@ -152,7 +101,7 @@ class CachedTransformer(nnx.Module):
             return attention.banded_attention(query, key, value, tile, self.dtype), cache
 
         for block in self.blocks:
-            x, cache = block(x, attend, Dropout())
+            x, cache = block(x, attend, NO_DROPOUT)
             caches.append(cache)
         return caches
 
@@ -168,7 +117,7 @@ class CachedTransformer(nnx.Module):
         x, updated = x[:, None], []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = block(
-                x, functools.partial(cache.attend, bias=bias, step=step, dtype=self.dtype), Dropout()
+                x, functools.partial(cache.attend, bias=bias, step=step, dtype=self.dtype), NO_DROPOUT
             )
             updated.append(cache)
         return self.final_norm(x[:, 0]), updated

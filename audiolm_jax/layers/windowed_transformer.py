@@ -5,23 +5,14 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from audiolm_jax.layers.convolutions import History, Signal
 from audiolm_jax.layers.linear import Linear, product
 from audiolm_jax.layers.norms import LayerNorm
-
-
-def rotate(x: Float[Array, "batch time heads depth"], first: int, base: float) -> Array:
-    """Rotary positions that count from `first`, pairing the two halves of the last axis."""
-    time, half = x.shape[1], x.shape[-1] // 2
-    angles = np.arange(first, first + time)[:, None, None] * base ** (-np.arange(half) / half)
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-    low, high = x[..., :half], x[..., half:]
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+from audiolm_jax.layers.rotary import rotate
 
 
 @dataclasses.dataclass(eq=False)

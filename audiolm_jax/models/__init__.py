@@ -1,1 +1,1 @@
-"""From a batch to a loss: the stages and their token layout."""
+"""From a batch to a loss: the stages, SoundStorm and their token layout."""

@@ -1,6 +1,7 @@
 """A vector for each code: an embedding table, or the weights of an output head."""
 
 import math
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,9 +65,16 @@ class CodeTable(nnx.Module):
             weight = rngs.normal((ids.levels, width, depth)) * scale / (pace * math.sqrt(depth))
             self.weight = sharding.parameter(weight, "embed", None)
 
+    @classmethod
+    def for_heads(cls, ids: IdRange, width: int, depth: int | None, rngs: nnx.Rngs) -> Self:
+        return cls(ids, width, depth, rngs, scale=0.1 / math.sqrt(width), pace=0.3)
+
     def __call__(self, vectors: CodeVectors | None, dtype: ComputeType) -> Float[Array, "levels codes width"]:
+        """Where the table has more levels than the vectors, it goes through them again."""
         weight = self.weight[...]
-        return weight if vectors is None else project(vectors[...], weight * self.pace, dtype)
+        if vectors is None:
+            return weight
+        return project(jnp.tile(vectors[...], (len(weight) // len(vectors), 1, 1)), weight * self.pace, dtype)
 
 
 def placeholder(ids: IdRange, depth: int | None) -> CodeVectors | None:

@@ -2,13 +2,16 @@
 
 A stage models its *target* tokens given its *source* tokens:
 
-    stage      source            target
-    semantic   none              semantic tokens with repeats removed ("units")
-    coarse     semantic tokens   the codec's first levels
-    fine       coarse codes      the codec's other levels
+    stage        source            target
+    semantic     none              semantic tokens with repeats removed ("units")
+    coarse       semantic tokens   the codec's first levels
+    fine         coarse codes      the codec's other levels
+    soundstorm   semantic tokens   all levels
+                 or coarse codes   the other levels
 
 Ids run: padding, end, the source's levels, the target's levels. In the `paper` layout the source is a
 prefix (`inputs`). In the `aligned` layout each frame is told the source around its own time (`conditioning`).
+SoundStorm is always aligned, and a frame is told the source of its own time alone.
 """
 
 import dataclasses
@@ -24,18 +27,14 @@ from audiolm_jax.errors import UserError
 from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.tokenizers.interfaces import Codes, check_ids
 
-StageName = Literal["semantic", "coarse", "fine"]
+StageName = Literal["semantic", "coarse", "fine", "soundstorm"]
 LayoutName = Literal["paper", "aligned"]
 Example = dict[str, np.ndarray]
 
-STAGES: tuple[StageName, ...] = ("semantic", "coarse", "fine")
-STREAMS: dict[StageName, tuple[StreamName, ...]] = {  # the source's first, the target's last
-    "semantic": ("semantic",),
-    "coarse": ("semantic", "acoustic"),
-    "fine": ("acoustic",),
-}
+AUTOREGRESSIVE: tuple[StageName, ...] = ("semantic", "coarse", "fine")
+STAGES: tuple[StageName, ...] = (*AUTOREGRESSIVE, "soundstorm")
 PAD, END = 0, 1
-LOOK_BEHIND, LOOK_AHEAD = 1, 2  # frames of aligned conditioning around a frame's own
+LOOK_BEHIND, LOOK_AHEAD = 1, 2
 LONGEST_DURATION = 32  # frames; a longer run of one unit counts as this long
 
 
@@ -77,7 +76,7 @@ class TokenLayout:
     layout: LayoutName
     semantic: Stream | None  # None where the stage does not use the stream
     acoustic: Stream | None
-    coarse_levels: int | None
+    coarse_levels: int | None  # None where the stage does not divide the levels
     frames: int  # of the target's stream in one crop, and so in one window of generation
 
     def __post_init__(self) -> None:
@@ -85,29 +84,31 @@ class TokenLayout:
             raise UserError(
                 f"The {self.stage} stage's crops would hold fewer than two frames. Use longer ones."
             )
-        if self.acoustic and self.acoustic.levels < (self.coarse_levels or 0) + (self.stage == "fine"):
+        if self.acoustic and self.acoustic.levels < (self.coarse_levels or 0) + (self.stage != "coarse"):
+            setting = "given_levels" if self.stage == "soundstorm" else "COARSE_LEVELS"
             raise UserError(
-                f"The records have {self.acoustic.levels} levels, too few for a {self.stage} stage with "
-                f"{self.coarse_levels} coarse levels. Tokenize more levels, or lower COARSE_LEVELS."
+                f"{self.acoustic.levels} levels are too few for a {self.stage} stage whose {setting} is "
+                f"{self.coarse_levels}. Tokenize more levels, or lower that."
             )
 
-    def stream(self, name: StreamName) -> Stream:
-        stream = self.semantic if name == "semantic" else self.acoustic
-        assert stream is not None
-        return stream
+    @property
+    def streams(self) -> dict[StreamName, Stream]:
+        """Those in use: the source's first, the target's last."""
+        both: dict[StreamName, Stream | None] = {"semantic": self.semantic, "acoustic": self.acoustic}
+        return {name: stream for name, stream in both.items() if stream}
 
-    def _range(self, stage: StageName, first_id: int) -> IdRange:
-        """The ids of what `stage` generates."""
-        name, coarse = STREAMS[stage][-1], self.coarse_levels or 0
-        stream = self.stream(name)
-        first, last = {"semantic": (0, 1), "coarse": (0, coarse), "fine": (coarse, stream.levels)}[stage]
+    def _range(self, part: StageName, first_id: int) -> IdRange:
+        """The ids of what that stage generates."""
+        name: StreamName = "semantic" if part == "semantic" else "acoustic"
+        stream, coarse = self.streams[name], self.coarse_levels or 0
+        first, last = {"semantic": (0, 1), "coarse": (0, coarse)}.get(part, (coarse, stream.levels))
         return IdRange(first_id, name, first, last - first, stream.size)
 
     @functools.cached_property
     def source(self) -> IdRange | None:
-        return (
-            None if self.stage == "semantic" else self._range(STAGES[STAGES.index(self.stage) - 1], END + 1)
-        )
+        if self.stage == "semantic":
+            return None
+        return self._range("semantic" if self.semantic else "coarse", END + 1)
 
     @functools.cached_property
     def target(self) -> IdRange:
@@ -115,11 +116,11 @@ class TokenLayout:
 
     @property
     def frame_rate(self) -> Fraction:
-        return self.stream(STREAMS[self.stage][-1]).frame_rate
+        return self.streams[self.target.stream].frame_rate
 
     @functools.cached_property
     def source_per_frame(self) -> Fraction:
-        return self.stream(STREAMS[self.stage][0]).frame_rate / self.frame_rate
+        return self.streams[(self.source or self.target).stream].frame_rate / self.frame_rate
 
     @property
     def has_end(self) -> bool:
@@ -130,6 +131,11 @@ class TokenLayout:
     def has_durations(self) -> bool:
         return (self.stage, self.layout) == ("semantic", "aligned")
 
+    @property
+    def margins(self) -> tuple[int, int]:
+        """Frames of aligned conditioning before and after a frame's own."""
+        return (0, 0) if self.stage == "soundstorm" else (LOOK_BEHIND, LOOK_AHEAD)
+
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The features of an example, at their largest."""
@@ -139,7 +145,7 @@ class TokenLayout:
             shapes["inputs"] = (math.ceil(self.frames * self.source_per_frame) * source_levels,)
         elif self.source:
             slots = math.ceil(self.source_per_frame) * source_levels
-            shapes["conditioning"] = (LOOK_BEHIND + self.frames + LOOK_AHEAD, slots)
+            shapes["conditioning"] = (self.frames + sum(self.margins), slots)
         else:
             shapes["durations"] = shapes["targets"]
         return shapes
@@ -152,7 +158,7 @@ class TokenLayout:
             first = start * ratio.numerator // ratio.denominator
             prefix = source[first : first - (start - stop) * ratio.numerator // ratio.denominator]
             return {"inputs": self.source.ids(runs(prefix)[0] if self.has_end else prefix).ravel()}
-        frames = np.arange(start - LOOK_BEHIND, stop + LOOK_AHEAD)[:, None]
+        frames = np.arange(start - self.margins[0], stop + self.margins[1])[:, None]
         at = frames * ratio.numerator // ratio.denominator + np.arange(math.ceil(ratio))
         ids = self.source.ids(source[at.clip(0, len(source) - 1)])
         inside = (at >= 0) & (at < len(source))

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,35 +11,29 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from audiolm_jax import sharding
+from audiolm_jax.layers.dropout import RowKeys
 from audiolm_jax.layers.linear import Linear, project
-from audiolm_jax.layers.transformer import Hidden, RowKeys, Transformer, TransformerConfig
-from audiolm_jax.layers.weights import with_weights
+from audiolm_jax.layers.stack import Hidden
+from audiolm_jax.layers.transformer import Transformer, transformer_flops
 from audiolm_jax.models import code_table, losses
 from audiolm_jax.models.code_table import CodeTable
-from audiolm_jax.models.layout import END, LONGEST_DURATION, LOOK_AHEAD, LOOK_BEHIND, PAD, TokenLayout
-from audiolm_jax.runtime import ComputeType
+from audiolm_jax.models.layout import END, LONGEST_DURATION, LOOK_AHEAD, LOOK_BEHIND, PAD
+from audiolm_jax.models.spec import Batch, Spec
 
-Batch = Mapping[str, Any]
 _AROUND = LOOK_BEHIND + 1 + LOOK_AHEAD
 
 
 @dataclasses.dataclass(frozen=True)
-class StageSpec:
-    """All that it takes to build a stage again."""
-
+class StageSpec(Spec):
     FORMAT: ClassVar[str] = "stage"
     VERSION: ClassVar[int] = 1
 
-    tokens: TokenLayout
-    network: TransformerConfig
-    dtype: ComputeType
-    z_loss: float = 0.0
-    source_depth: int | None = None  # of the tokenizers' vectors, where the tables are projections of them
-    target_depth: int | None = None
     mean_duration: float = 1.0  # frames a unit in the training data
 
+    def build(self, rngs: nnx.Rngs) -> "Stage":
+        return Stage(self, rngs)
+
     def training_flops(self) -> int:
-        """For one padded example, as MFU counts them: the products, three times over, and none recomputed."""
         tokens, width = self.tokens, self.network.width
         (targets,), (prefix,) = tokens.shapes["targets"], tokens.shapes.get("inputs", (0,))
         weights_met = targets * width * tokens.target.size
@@ -49,7 +41,7 @@ class StageSpec:
             weights_met += tokens.frames * _AROUND * tokens.shapes["conditioning"][1] * width**2
         if tokens.has_durations:
             weights_met += targets * width * (2 * width + LONGEST_DURATION)
-        return 3 * (self.network.flops(prefix + targets) + 2 * weights_met)
+        return 3 * (transformer_flops(self.network, prefix + targets) + 2 * weights_met)
 
 
 class Tables(NamedTuple):
@@ -69,7 +61,7 @@ class Stage(nnx.Module):
         self.target_vectors = nnx.data(code_table.placeholder(target, spec.target_depth))
         self.target_embedding = CodeTable(target, width, spec.target_depth, rngs)
         self.level_embedding = sharding.parameter(rngs.normal((target.levels, width)), "embed")
-        self.heads = CodeTable(target, width, spec.target_depth, rngs, scale=0.1 / math.sqrt(width), pace=0.3)
+        self.heads = CodeTable.for_heads(target, width, spec.target_depth, rngs)
         self.head_bias = sharding.parameter(jnp.zeros((target.levels, target.size)), "vocab")
         if source:
             self.source_vectors = nnx.data(code_table.placeholder(source, spec.source_depth))
@@ -82,14 +74,6 @@ class Stage(nnx.Module):
         if tokens.has_durations:
             self.duration_hidden = Linear.random(rngs, 2 * width, width, dtype, ("mlp", "embed"))
             self.duration_head = Linear.random(rngs, width, LONGEST_DURATION, dtype, (None, "mlp"), gain=0.1)
-
-    @classmethod
-    def shapes_only(cls, spec: StageSpec) -> "Stage":
-        return jax.eval_shape(lambda: cls(spec, nnx.Rngs(0)))
-
-    @classmethod
-    def of(cls, spec: StageSpec, weights: Mapping[str, Any]) -> "Stage":
-        return with_weights(cls.shapes_only(spec), weights)
 
     def tables(self) -> Tables:
         spec = self.spec
@@ -185,8 +169,7 @@ class Stage(nnx.Module):
         metrics = {"loss": losses.total(nats, real)}
         objective = metrics["loss"].sum + self.spec.z_loss * losses.total(jnp.square(log_norm), real).sum
         if target.stream == "acoustic":
-            for level in range(target.levels):
-                metrics[f"loss_level_{target.first_level + level}"] = losses.total(nats[level], real[level])
+            metrics |= losses.by_level(nats, real, target.first_level)
         if self.spec.tokens.has_durations:
             logits = self.duration_logits(tables, hidden, batch["targets"])
             nats, _ = losses.cross_entropy(logits, jnp.maximum(batch["durations"] - 1, 0))

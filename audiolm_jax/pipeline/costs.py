@@ -5,12 +5,15 @@ to the machine in hand.
 """
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from audiolm_jax import runtime
-from audiolm_jax.data.tasks import CROP_SECONDS
+from audiolm_jax.models.soundstorm import SoundStormSpec
+from audiolm_jax.models.spec import Spec
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
 from audiolm_jax.pipeline.train_job import TrainJob
+from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.tokenizers.interfaces import Codec
 
 _REFERENCE_FLOPS = 430e9  # of that product, where the rates were measured
@@ -33,7 +36,7 @@ class Estimator:
         self._seconds, self._semantic, self._codec, self._levels = seconds, semantic, codec, levels
         self._flops = runtime.peak_flops()
         self._slowdown = _REFERENCE_FLOPS / self._flops
-        self._semantic_rate = _ENCODER_RATE / semantic.pool
+        self._semantic_rate = Fraction(_ENCODER_RATE, semantic.pool)
         self._encoder_bytes = semantic.layer * _ENCODER_LAYER_BYTES
 
     def speak(self) -> Cost:
@@ -42,7 +45,7 @@ class Estimator:
         )
 
     def fit(self) -> Cost:
-        seconds = min(self._seconds, self._semantic.max_frames / self._semantic_rate)
+        seconds = min(self._seconds, float(self._semantic.max_frames / self._semantic_rate))
         time = seconds * self._semantic.layer * _ENCODER_LAYER * self._slowdown
         return Cost(f"{seconds / 60:.1f} min of audio", _STARTUP + time, self._encoder_bytes)
 
@@ -51,33 +54,50 @@ class Estimator:
         tokens = self._seconds * (self._semantic_rate + self._codec.frame_rate * self._levels)
         return Cost(f"{self._seconds / 60:.1f} min of audio", _STARTUP + time, 2 * tokens)
 
-    def _stage(self, job: TrainJob) -> tuple[float, float]:
-        """Tokens a second of audio, and the parameters that each token meets."""
-        network, coarse, codec = job.model.network, job.model.coarse_levels, self._codec
-        rate, classes = {
-            "semantic": (self._semantic_rate, self._semantic.clusters),
-            "coarse": (codec.frame_rate * coarse, codec.codebook_size),
-            "fine": (codec.frame_rate * (self._levels - coarse), codec.codebook_size),
-        }[job.model.name]
-        return rate, network.width * (network.layers * (4 * network.width + 2 * network.mlp_width) + classes)
+    def spec(self, job: TrainJob) -> Spec:
+        """As it will be if the records turn out as expected."""
+        streams: dict[StreamName, Stream] = {
+            "semantic": Stream(self._semantic_rate, 1, self._semantic.clusters, ""),
+            "acoustic": Stream(
+                Fraction(self._codec.sample_rate, self._codec.hop),
+                self._levels,
+                self._codec.codebook_size,
+                "",
+            ),
+        }
+        return job.model.spec_without_records(streams, "float32")
+
+    def _parameters(self, job: TrainJob) -> float:
+        """Roughly: those that a position meets."""
+        spec = self.spec(job)
+        positions = spec.tokens.frames * (
+            spec.rows if isinstance(spec, SoundStormSpec) else spec.tokens.target.levels
+        )
+        return spec.training_flops() / 6 / positions
 
     def train(self, job: TrainJob, steps: int) -> Cost:
-        (rate, parameters), network = self._stage(job), job.model.network
-        length = rate * (job.model.crop_seconds or CROP_SECONDS[job.model.name])
-        per_token = (8 if network.remat else 6) * (parameters + network.layers * network.width * length)
-        flops = steps * job.trainer.batch_size * length * per_token * (1 + _CACHED_WIDTH / network.width)
-        disk = 12 * parameters * job.trainer.keep_checkpoints  # float32 weights and two moments
-        return Cost(f"{steps:,} steps", _STARTUP + flops / self._flops, disk)
+        network = job.model.network
+        flops = steps * job.trainer.batch_size * self.spec(job).training_flops()
+        overhead = (4 / 3 if network.remat else 1) * (1 + _CACHED_WIDTH / network.width)
+        disk = 12 * self._parameters(job) * job.trainer.keep_checkpoints  # float32 weights and two moments
+        return Cost(f"{steps:,} steps", _STARTUP + overhead * flops / self._flops, disk)
 
     def export(self, jobs: Sequence[TrainJob]) -> Cost:
-        weights = 4 * sum(self._stage(job)[1] for job in jobs)
-        return Cost("3 stages, 2 tokenizers", 2 * _STARTUP, weights + self._encoder_bytes + _CODEC_BYTES)
+        disk = 4 * sum(map(self._parameters, jobs)) + self._encoder_bytes + _CODEC_BYTES
+        return Cost(f"{len(jobs)} stages, 2 tokenizers", 2 * _STARTUP, disk)
+
+    def _decoding_flops(self, job: TrainJob) -> float:
+        """For a second of audio. Going token by token waits for memory, which counts as work."""
+        spec = self.spec(job)
+        tokens = spec.tokens
+        if isinstance(spec, SoundStormSpec):
+            per_frame = sum(spec.schedule(spec.passes)) * spec.pass_flops(tokens.frames) / tokens.frames
+        else:
+            per_frame = tokens.target.levels * 2 * self._parameters(job) / _MEMORY_BYTES_PER_FLOP
+        return per_frame * tokens.frame_rate
 
     def samples(self, jobs: Sequence[TrainJob], seconds: float) -> Cost:
-        read = sum(
-            2 * rate * parameters for rate, parameters in map(self._stage, jobs)
-        )  # decoding waits for these
-        time = seconds * (read / (_MEMORY_BYTES_PER_FLOP * self._flops) + _CODEC * self._slowdown)
+        time = seconds * (sum(map(self._decoding_flops, jobs)) / self._flops + _CODEC * self._slowdown)
         return Cost(f"{seconds:.0f} s of audio", 3 * _STARTUP + time, 2 * seconds * self._codec.sample_rate)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from audiolm_jax import atomic, runtime
 from audiolm_jax.errors import UserError
-from audiolm_jax.generation.parts import Parts, check_stages, check_tokenizer, streams_of
+from audiolm_jax.generation.parts import Parts, check_tokenizer, layouts_of, streams_of
+from audiolm_jax.generation.routes import check_stages
 from audiolm_jax.generation.sampling import TEMPERATURES
-from audiolm_jax.models.layout import STAGES, STREAMS, StageName, TokenLayout
-from audiolm_jax.models.stage import Batch, Stage
+from audiolm_jax.models.layout import STAGES, StageName, TokenLayout
+from audiolm_jax.models.spec import Batch
 from audiolm_jax.paths import AnyPath, Location, location
 from audiolm_jax.pipeline.model_card import model_card
 from audiolm_jax.pipeline.train import stored_spec
@@ -30,7 +31,7 @@ _TOKENIZERS: dict[StreamName, tuple[str, str, Callable[[AnyPath], Tokenizer]]] =
     "acoustic": ("--codec", bundles.CODEC, load_codec),
 }
 
-_logits = jax.jit(Stage.target_logits)
+_logits = jax.jit(lambda model, batch: model.target_logits(batch))
 
 
 def _by_stage(model_dirs: Sequence[Location], step: int | None) -> dict[StageName, checkpoints.Checkpoint]:
@@ -62,8 +63,7 @@ def _copy_tokenizer(name: StreamName, stream: Stream, given: AnyPath | None, pla
 
 def _random_batch(tokens: TokenLayout) -> Batch:
     rng = np.random.default_rng(0)
-    streams = {name: tokens.stream(name) for name in STREAMS[tokens.stage]}
-    drawn = {name: rng.integers(s.size, size=(tokens.frames, s.levels)) for name, s in streams.items()}
+    drawn = {name: rng.integers(s.size, size=(tokens.frames, s.levels)) for name, s in tokens.streams.items()}
     return tokens.batch([tokens.example(drawn, 0, tokens.frames)], 1)
 
 
@@ -83,7 +83,7 @@ def export(
     out: Location,
     semantic: AnyPath | None = None,
     codec: AnyPath | None = None,
-    top_k: Sequence[int] = (0, 0, 0),
+    top_k: Mapping[StageName, int] | None = None,
     step: int | None = None,
 ) -> None:
     """The tokenizers are looked for where they were during training, unless they are given."""
@@ -91,7 +91,7 @@ def export(
     atomic.require_vacant(out)
     found = _by_stage(model_dirs, step)
     specs = {name: stored_spec(checkpoint) for name, checkpoint in found.items()}
-    check_stages(specs)
+    check_stages(layouts_of(specs))
     places = {
         name: x for checkpoint in found.values() for name, x in checkpoint.description().tokenizers.items()
     }
@@ -105,9 +105,9 @@ def export(
         stages, logits = {}, {}
         for name, checkpoint in found.items():
             spec, weights = specs[name], checkpoint.read("weights")
-            logits[name] = np.asarray(_logits(Stage.of(spec, weights), _random_batch(spec.tokens)))
+            logits[name] = np.asarray(_logits(spec.with_weights(weights), _random_batch(spec.tokens)))
             fingerprint = bundles.write_weights(draft, name, weights)
-            sampling = bundles.Sampling(TEMPERATURES[name], top_k[STAGES.index(name)])
+            sampling = bundles.Sampling(TEMPERATURES[name], (top_k or {}).get(name, 0))
             stages[str(name)] = bundles.BundledStage(
                 documents.to_json(spec), checkpoint.step, fingerprint, sampling
             )

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.layers.weights import variables
 from audiolm_jax.models.layout import StageName
-from audiolm_jax.models.stage import Stage
 from audiolm_jax.storage.records import StreamName
 from audiolm_jax.training.logs import parameter_count
 
@@ -52,7 +51,7 @@ def _tokenizer_cells(name: str) -> str:
 
 def _stage_row(parts: Parts, name: StageName) -> str:
     spec, stored = parts.specs[name], parts.manifest.stages[name]
-    parameters = parameter_count(variables(Stage.shapes_only(spec)))
+    parameters = parameter_count(variables(spec.shapes_only()))
     seconds = float(spec.tokens.frames / spec.tokens.frame_rate)
     return (
         f"| {name} | {spec.tokens.layout} | {parameters:,} | {stored.step:,} | {seconds:g} s "

@@ -1,12 +1,13 @@
-"""The AudioLM paper's setting, and how a run departs from it."""
+"""The papers' settings, and how a run departs from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from audiolm_jax.data.tasks import CROP_SECONDS
 from audiolm_jax.errors import UserError
-from audiolm_jax.models.layout import STREAMS, TokenLayout
-from audiolm_jax.models.stage import StageSpec
+from audiolm_jax.models.layout import TokenLayout
+from audiolm_jax.models.soundstorm import SoundStormSpec
+from audiolm_jax.models.spec import Spec
 from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.training.config import TrainerConfig
 
@@ -20,15 +21,15 @@ def _rates(stream: Stream) -> str:
     return f"{float(stream.frame_rate):g} Hz x {stream.levels} x {stream.size}"
 
 
-def _differences(settings: dict[str, tuple[object, object]]) -> Iterator[str]:
+def _differences(settings: Mapping[str, tuple[object, object]]) -> Iterator[str]:
     return (f"{name} {ours}, not {theirs}" for name, (ours, theirs) in settings.items() if ours != theirs)
 
 
 def _other_rates(tokens: TokenLayout) -> list[str]:
-    names = STREAMS[tokens.stage]
-    return list(
-        _differences({f"{n} tokens of": (_rates(tokens.stream(n)), _rates(STREAMS_USED[n])) for n in names})
-    )
+    rates = {
+        f"{name} tokens of": (_rates(x), _rates(STREAMS_USED[name])) for name, x in tokens.streams.items()
+    }
+    return list(_differences(rates))
 
 
 def require_rates(tokens: TokenLayout) -> None:
@@ -39,19 +40,32 @@ def require_rates(tokens: TokenLayout) -> None:
         )
 
 
-def departures(spec: StageSpec, trainer: TrainerConfig) -> list[str]:
-    """In what the paper states. It names no optimizer, and its tokenizers' weights are not public."""
+def _own_settings(spec: Spec, trainer: TrainerConfig) -> dict[str, tuple[object, object]]:
+    if isinstance(spec, SoundStormSpec):
+        return {
+            "conditioned on": ("semantic tokens" if spec.tokens.semantic else "codes", "semantic tokens"),
+            "levels": ("flat" if spec.flat else "summed", "summed"),
+            "kernel": (spec.kernel, 5),
+            "passes": (spec.schedule(spec.passes), spec.schedule((16,))),
+        }
+    return {
+        "layout": (spec.tokens.layout, "paper"),
+        "coarse levels": (spec.tokens.coarse_levels or 4, 4),
+        "dropout": (spec.network.dropout_rate, 0.1),
+        "batch": (trainer.batch_size, 256),
+        "steps": (trainer.train_steps, 1_000_000),
+    }
+
+
+def departures(spec: Spec, trainer: TrainerConfig) -> list[str]:
+    """In what the stage's paper states. Neither names an optimizer, and their tokenizers are not public."""
     tokens, network = spec.tokens, spec.network
     settings: dict[str, tuple[object, object]] = {
-        "layout": (tokens.layout, "paper"),
-        "coarse levels": (tokens.coarse_levels or 4, 4),
         "crops of": (f"{float(tokens.frames / tokens.frame_rate):g} s", f"{CROP_SECONDS[tokens.stage]:g} s"),
         "layers": (network.layers, 12),
         "width": (network.width, 1024),
         "heads": (network.heads, 16),
         "feed-forward width": (network.mlp_width, 4096),
-        "dropout": (network.dropout_rate, 0.1),
-        "batch": (trainer.batch_size, 256),
-        "steps": (trainer.train_steps, 1_000_000),
     }
-    return ["other tokenizer weights", *_other_rates(tokens), *_differences(settings)]
+    own = _own_settings(spec, trainer)
+    return ["other tokenizer weights", *_other_rates(tokens), *_differences(settings | own)]

@@ -5,7 +5,6 @@ collectives come from compiling the same step for as many virtual CPU devices.
 """
 
 import dataclasses
-import functools
 from fractions import Fraction
 from typing import Any
 
@@ -13,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from audiolm_jax import sharding, timegrid
-from audiolm_jax.data.tasks import CROP_SECONDS, token_layout
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax import sharding
+from audiolm_jax.models.spec import Spec
 from audiolm_jax.pipeline import paper
 from audiolm_jax.pipeline.collectives import collectives
 from audiolm_jax.pipeline.train import prepare
@@ -71,19 +69,15 @@ class Plan:
         return "\n".join(f"{name:16}{text}" for name, text in rows.items())
 
 
-def _spec(job: TrainJob) -> StageSpec:
+def _spec(job: TrainJob) -> Spec:
     """With no records, at the rates that the job is pinned to, or else at the default tokenizers'."""
-    config = job.model
     if job.records_dir or job.task_feature_lengths:
         return prepare(job, dtype="bfloat16").spec
     streams = paper.STREAMS_USED if job.token_rates == "paper" else {**paper.STREAMS_USED, "acoustic": _MIMI}
-    grid_rate = timegrid.shared_rate(*(stream.frame_rate for stream in streams.values()))
-    crop = timegrid.frames_within(config.crop_seconds or CROP_SECONDS[config.name], grid_rate) / grid_rate
-    tokens = token_layout(config.name, config.layout, streams, config.coarse_levels, crop)
-    return StageSpec(tokens, config.network, config.dtype or "bfloat16", config.z_loss)
+    return job.model.spec_without_records(streams, "bfloat16")
 
 
-def step_arguments(steps: Steps, spec: StageSpec, batch_size: int) -> tuple[Any, ...]:
+def step_arguments(steps: Steps, spec: Spec, batch_size: int) -> tuple[Any, ...]:
     """The shapes of what the trainer passes to a step."""
     batch = {
         name: jax.ShapeDtypeStruct((batch_size, *x), jnp.int32) for name, x in spec.tokens.shapes.items()
@@ -96,17 +90,14 @@ def plan(job: TrainJob, target: Slice, mfu: float) -> Plan:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", target.chips)
     config, chip, spec = job.trainer, target.chip, _spec(job)
-    build, shape = (
-        functools.partial(Stage, spec),
-        sharding.mesh_shape(target.chips, config.fsdp_size, config.num_partitions),
-    )
+    shape = sharding.mesh_shape(target.chips, config.fsdp_size, config.num_partitions)
 
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, sharding.AXIS_TYPES, abstract_device=device)
-    steps = make_steps(build, config, mesh)
+    steps = make_steps(spec.build, config, mesh)
     jax.export.export(steps.train, platforms=[chip.platform])(*step_arguments(steps, spec, config.batch_size))
 
-    steps = make_steps(build, config)
+    steps = make_steps(spec.build, config)
     compiled = steps.train.lower(*step_arguments(steps, spec, config.batch_size)).compile(_COMPILER_OPTIONS)
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

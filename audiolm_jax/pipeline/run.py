@@ -16,6 +16,7 @@ from audiolm_jax.data.corpus import Corpus, scan
 from audiolm_jax.data.shards import Tokenizers
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation.parts import Parts
+from audiolm_jax.generation.routes import check_stages, route
 from audiolm_jax.models.layout import StageName
 from audiolm_jax.pipeline import costs, samples
 from audiolm_jax.pipeline.export import export
@@ -101,16 +102,18 @@ class _Run:
     def steps(self) -> Iterator[_Step]:
         config, codec = self._config, load_codec(self._config.codec)
         codec.check_levels(config.levels)
-        if any(job.model.coarse_levels >= config.levels for job, _ in self._jobs.values()):
-            raise UserError(
-                f"COARSE_LEVELS leaves the fine stage none of the {config.levels} levels. Lower it."
-            )
         seconds = (
             sum(self._given.seconds.values())
             if self._given
             else config.corpus_clips * spoken_grammar.SECONDS_PER_CLIP
         )
         estimate = costs.Estimator(seconds, config.semantic, codec, config.levels)
+        layouts = {name: estimate.spec(job).tokens for name, (job, _) in self._jobs.items()}
+        check_stages(layouts)  # now, and not after hours of training
+        if "semantic" not in route(layouts):
+            raise UserError(
+                "SoundStorm's given_levels must come from a coarse stage. Add one to RunConfig.stages."
+            )
         if not self._given and not spoken_grammar.is_spoken(self._spoken):
             spoken_grammar.require_piper()
             yield _Step("speak", estimate.speak(), self._speak)
@@ -118,14 +121,14 @@ class _Run:
             yield _Step("fit-semantic", estimate.fit(), self._fit)
         if not (self._records / records.INDEX).exists():
             yield _Step("tokenize", estimate.tokenize(), self._tokenize)
-        jobs, outdated = [job for job, _ in self._jobs.values()], False
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
-        for (name, (job, config_text)), top_k in zip(self._jobs.items(), config.top_k, strict=True):
+        jobs, outdated = [job for job, _ in self._jobs.values()], bundled.keys() != self._jobs.keys()
+        for name, (job, config_text) in self._jobs.items():
             if latest := checkpoints.latest(job.model_dir):
                 latest.require_same(prepare(job).description)  # now, and even if nothing is left to train
             left = job.trainer.train_steps - (latest.step if latest else 0)
             if latest and left <= 0:
-                wanted = latest.step, tensors.fingerprint(latest.read("weights")), top_k
+                wanted = latest.step, tensors.fingerprint(latest.read("weights")), config.top_k.get(name, 0)
                 stage = bundled.get(name)
                 outdated |= not stage or (stage.step, stage.fingerprint, stage.sampling.top_k) != wanted
             else:

@@ -1,7 +1,6 @@
 """Trains one stage, on records or on a seqio task."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,8 +12,10 @@ from audiolm_jax.data import loader, statistics
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
 from audiolm_jax.models import code_table
-from audiolm_jax.models.layout import STAGES, STREAMS, Example, IdRange, TokenLayout
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.models.layout import STAGES, Example, IdRange, TokenLayout
+from audiolm_jax.models.spec import Spec
+from audiolm_jax.models.stage import StageSpec
+from audiolm_jax.models.stored import read_spec
 from audiolm_jax.paths import Location
 from audiolm_jax.pipeline import paper, training_samples
 from audiolm_jax.pipeline.train_job import TrainJob
@@ -36,33 +37,32 @@ class _Data(NamedTuple):
 
 class Prepared(NamedTuple):
     data: _Data
-    spec: StageSpec
+    spec: Spec
     vectors: dict[str, np.ndarray]  # the weights that are never trained
     description: checkpoints.Description
 
 
-def stored_spec(checkpoint: checkpoints.Checkpoint) -> StageSpec:
-    return documents.from_json(StageSpec, checkpoint.description().model, checkpoint.path)
+def stored_spec(checkpoint: checkpoints.Checkpoint) -> Spec:
+    return read_spec(checkpoint.description().model, checkpoint.path)
 
 
-def _without_remat(spec: StageSpec) -> StageSpec:
+def _without_remat(spec: Spec) -> Spec:
     """It changes no result, so a run may switch it, and it is not stored."""
     return dataclasses.replace(spec, network=dataclasses.replace(spec.network, remat=False))
 
 
-def _warm_start(path: Location, spec: StageSpec) -> Mapping[str, Any]:
+def _warm_start(path: Location, spec: Spec) -> Mapping[str, Any]:
     checkpoint = checkpoints.find(path)
     stored = stored_spec(checkpoint)
-    # The crop and the way of training may change; the tokens and the weights' shapes may not.
+    # The crop and the ways of training and decoding may change; the tokens and the weights' shapes may not.
+    free = {"dtype", "z_loss", "mean_duration", "passes"} & vars(stored).keys() & vars(spec).keys()
     alike = dataclasses.replace(
         spec,
         tokens=dataclasses.replace(spec.tokens, frames=stored.tokens.frames),
         network=dataclasses.replace(
             spec.network, dropout_rate=stored.network.dropout_rate, remat=stored.network.remat
         ),
-        dtype=stored.dtype,
-        z_loss=stored.z_loss,
-        mean_duration=stored.mean_duration,
+        **{name: getattr(stored, name) for name in free},
     )
     if alike != stored:
         raise UserError(f"{checkpoint.path} is of another model: {documents.differences(stored, alike)}.")
@@ -72,7 +72,7 @@ def _warm_start(path: Location, spec: StageSpec) -> Mapping[str, Any]:
 def _open_data(job: TrainJob) -> _Data:
     config, seed = job.model, job.trainer.random_seed
     sets = {Records(root): weight for root, weight in job.records_dir.items()}
-    task = Task(sets, config.name, config.layout, config.coarse_levels, config.crop_seconds) if sets else None
+    task = Task(sets, config.task) if sets else None
     if task and job.task in STAGES:
         return _Data(task.tokens, loader.RecordsFeed(task, seed), task.tiles, task)
     if job.task in STAGES or not (task or config.name == "semantic"):
@@ -102,18 +102,13 @@ def prepare(job: TrainJob, dtype: runtime.ComputeType | None = None) -> Prepared
     found = {name: _vectors(data.task, ids) for name, ids in ranges.items() if config.code_vectors}
     vectors = {name: values for name, values in found.items() if values is not None}
     source_depth, target_depth = (vectors[name].shape[-1] if name in vectors else None for name in ranges)
-    spec = StageSpec(
-        data.tokens,
-        config.network,
-        dtype=config.dtype or dtype or (stored.dtype if stored else runtime.fastest_compute_type()),
-        z_loss=config.z_loss,
-        source_depth=source_depth,
-        target_depth=target_depth,
-        mean_duration=statistics.mean_duration(data.task) if data.task and config.name == "semantic" else 1.0,
-    )
+    spec = config.spec(data.tokens, dtype or (stored.dtype if stored else runtime.fastest_compute_type()))
+    spec = dataclasses.replace(spec, source_depth=source_depth, target_depth=target_depth)
+    if isinstance(spec, StageSpec) and data.task and config.name == "semantic":
+        spec = dataclasses.replace(spec, mean_duration=statistics.mean_duration(data.task))
     tokenizers = {
         str(name): data.task.records.stream_manifest(name).tokenizer
-        for name in STREAMS[config.name]
+        for name in data.tokens.streams
         if data.task
     }
     training = job.trainer.identity | data.feed.identity
@@ -142,12 +137,12 @@ def train(job: TrainJob, config_text: str) -> None:
     # A new model starts as the unigram model, so that a short run spends no steps on counting.
     fresh = vectors | {"head_bias": np.log(unigram[:, :-1] * tokens.target.size).astype(np.float32)}
     problem = trainer.Problem(
-        build=functools.partial(Stage, spec),
+        build=spec.build,
         description=description,
         given_weights=lambda: _warm_start(start, spec) if start else fresh,
         feed=data.feed,
         held_out=loader.fixed_batches(tokens, held_out, settings.batch_size),
-        baselines={"unigram_loss": statistics.unigram_loss(tokens, unigram, held_out)} if held_out else {},
+        baselines=statistics.unigram_losses(tokens, unigram, held_out) if held_out else {},
         flops_per_example=spec.training_flops(),
         sample=training_samples.sampler(spec, data.task.records) if data.task else None,
     )

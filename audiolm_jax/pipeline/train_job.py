@@ -1,15 +1,21 @@
 """What training one stage is told."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from audiolm_jax import runtime
+from audiolm_jax.data.tasks import TaskConfig
 from audiolm_jax.errors import UserError
-from audiolm_jax.layers.transformer import TransformerConfig
-from audiolm_jax.models.layout import STAGES, LayoutName, StageName
+from audiolm_jax.layers.stack import TransformerConfig
+from audiolm_jax.models.layout import STAGES, LayoutName, StageName, TokenLayout
+from audiolm_jax.models.soundstorm import Passes, SoundStormSpec
+from audiolm_jax.models.spec import Spec
+from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.paths import TypedLocation
+from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.training.config import TrainerConfig
 
 
@@ -22,17 +28,54 @@ RecordSets = Annotated[dict[TypedLocation, Weight], BeforeValidator(_with_weight
 
 
 @dataclasses.dataclass(frozen=True)
+class SoundStormConfig:
+    flat: bool = False
+    kernel: PositiveInt = 5
+    passes: Passes = (16,)  # for the first level or levels; the others get one each
+    given_levels: NonNegativeInt = 0  # of the codec, as the conditioning. With 0 that is semantic tokens
+    levels: PositiveInt | None = None  # the given ones included. None is all that the records have
+
+
+@dataclasses.dataclass(frozen=True)
 class StageConfig:
-    """A stage as users choose it. The records decide the rest of its `StageSpec`."""
+    """A stage as users choose it. The records decide the rest of its `Spec`."""
 
     name: StageName
     network: TransformerConfig
+    soundstorm: SoundStormConfig | None = None
     layout: LayoutName = "aligned"
     coarse_levels: PositiveInt = 4
-    crop_seconds: PositiveFloat | None = None  # None is the paper's: 30, 10 or 3
+    crop_seconds: PositiveFloat | None = None  # None is the papers': 30, 10, 3 or 30
     code_vectors: bool = False  # make the embeddings and heads projections of the tokenizers' own vectors
     z_loss: NonNegativeFloat = 1e-4
     dtype: runtime.ComputeType | None = None  # None is the machine's fastest, chosen when a run starts
+
+    def __post_init__(self) -> None:
+        if (self.name == "soundstorm") != (self.soundstorm is not None):
+            raise UserError("The settings mix SoundStorm with another stage. Give one model file.")
+        if self.soundstorm and (self.layout, self.coarse_levels) != (
+            StageConfig.layout,
+            StageConfig.coarse_levels,
+        ):
+            raise UserError("SoundStorm takes no layout or coarse_levels. Set SoundStormConfig.given_levels.")
+
+    @property
+    def task(self) -> TaskConfig:
+        storm = self.soundstorm or SoundStormConfig()
+        return TaskConfig(
+            self.name, self.layout, self.coarse_levels, self.crop_seconds, storm.given_levels, storm.levels
+        )
+
+    def spec(self, tokens: TokenLayout, dtype: runtime.ComputeType) -> Spec:
+        """`dtype` is for a stage that names none."""
+        shared = tokens, self.network, self.dtype or dtype, self.z_loss
+        if storm := self.soundstorm:
+            return SoundStormSpec(*shared, flat=storm.flat, kernel=storm.kernel, passes=storm.passes)
+        return StageSpec(*shared)
+
+    def spec_without_records(self, streams: Mapping[StreamName, Stream], dtype: runtime.ComputeType) -> Spec:
+        grid_rate = min(stream.frame_rate for stream in streams.values())
+        return self.spec(self.task.tokens(streams, self.task.crop(grid_rate) / grid_rate), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

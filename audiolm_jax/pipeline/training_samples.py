@@ -10,9 +10,9 @@ from audiolm_jax import timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation import sampling, windows
-from audiolm_jax.generation.decoding import Decoder
+from audiolm_jax.generation.cascade import decoder_of
 from audiolm_jax.generation.parts import check_tokenizer
-from audiolm_jax.models.stage import Stage, StageSpec
+from audiolm_jax.models.spec import Spec
 from audiolm_jax.storage.records import Records, Split
 from audiolm_jax.tokenizers.interfaces import Codes
 from audiolm_jax.tokenizers.registry import load_codec
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _CLIPS = 2
 
 
-def _generated(stage: Stage, records: Records) -> dict[str, Codes]:
+def _generated(stage: Any, records: Records) -> dict[str, Codes]:
     """One crop of the longest segments, as recorded and as generated, with the same levels."""
     tokens = stage.spec.tokens
     source, target = tokens.source, tokens.target
@@ -40,7 +40,7 @@ def _generated(stage: Stage, records: Records) -> dict[str, Codes]:
             )
         )
     settings = sampling.Settings(sampling.TEMPERATURES[tokens.stage], 0, 1.0)
-    new = windows.complete(Decoder(stage), plans, [[row] for row in range(len(plans))], settings)
+    new = windows.complete(decoder_of(stage), plans, [[row] for row in range(len(plans))], settings)
     clips = {}
     for row, (recorded, codes) in enumerate(zip(true, new, strict=True)):
         clips[f"recorded/{row}"] = recorded
@@ -48,17 +48,17 @@ def _generated(stage: Stage, records: Records) -> dict[str, Codes]:
     return clips
 
 
-def sampler(spec: StageSpec, records: Records) -> Callable[[Mapping[str, Any]], dict[str, Clip]] | None:
+def sampler(spec: Spec, records: Records) -> Callable[[Mapping[str, Any]], dict[str, Clip]] | None:
     """Semantic tokens alone make no sound, so that stage has none."""
 
     def sample(weights: Mapping[str, Any]) -> dict[str, Clip]:
         try:
             codec = load_codec(records.stream_manifest("acoustic").tokenizer)
-            check_tokenizer(codec, spec.tokens.stream("acoustic"))
+            check_tokenizer(codec, spec.tokens.streams["acoustic"])
         except UserError as error:  # no reason to stop a run
             log.warning("No audio samples: %s", error)
             return {}
-        clips = _generated(Stage.of(spec, weights), records)
+        clips = _generated(spec.with_weights(weights), records)
         return {name: Clip(codec.decode(codes), codec.sample_rate) for name, codes in clips.items()}
 
     return sample if spec.tokens.source else None

@@ -1,7 +1,7 @@
 """The compiled steps of training, and the sharded state that they act on."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,9 @@ from audiolm_jax import sharding
 from audiolm_jax.errors import UserError
 from audiolm_jax.layers.weights import Weights, variables, weights_of, with_weights
 from audiolm_jax.models.losses import Metrics, Total
+from audiolm_jax.models.spec import Batch
 from audiolm_jax.training.config import TrainerConfig
 from audiolm_jax.training.optimizers import make_optimizer
-
-Batch = Mapping[str, Any]
 
 # Builds a module with a method `loss(batch, dropout_keys) -> (objective, metrics)`. The objective is a sum,
 # which the trainer divides by the weight of `metrics["loss"]` over the whole batch.

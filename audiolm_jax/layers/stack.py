@@ -1,0 +1,69 @@
+"""Layers of one shape, stacked and run in a scan, so that depth costs no time to compile."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import jax
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Float
+from pydantic import Field, PositiveInt
+
+from audiolm_jax import sharding
+from audiolm_jax.errors import UserError
+from audiolm_jax.layers import attention
+from audiolm_jax.layers.dropout import Dropout, RowKeys, split_keys
+
+Hidden = Float[Array, "batch time width"]
+B = TypeVar("B", bound=nnx.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerConfig:
+    """The size of a Transformer, or of a Conformer."""
+
+    layers: PositiveInt
+    width: PositiveInt
+    heads: PositiveInt
+    mlp_width: PositiveInt
+    dropout_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    remat: bool = False  # compute each layer again in the backward pass, to save memory
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise UserError(f"A width of {self.width} cannot be split into {self.heads} heads.")
+
+
+def by_example(x: Hidden) -> Hidden:
+    return sharding.constrained(x, "batch", None, None)
+
+
+def stacked(build: Callable[[nnx.Rngs], B], layers: int, rngs: nnx.Rngs) -> B:
+    return jax.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(rngs(), layers))
+
+
+def unstacked(blocks: B, layers: int) -> list[B]:
+    """For decoding, where a scan would copy each layer's weights every time that it runs."""
+    return [jax.tree.map(lambda x, at=at: x[at], blocks) for at in range(layers)]
+
+
+def run_stacked(
+    blocks: B,
+    call: Callable[[B, Hidden, Dropout], Hidden],
+    x: Hidden,
+    config: TransformerConfig,
+    dropout_keys: RowKeys | None,
+) -> tuple[Hidden, Dropout]:
+    """Also returns the dropout that the input met, to go on with for the output."""
+    rate = config.dropout_rate
+    keys = None if dropout_keys is None else split_keys(dropout_keys, config.layers + 1)
+
+    def layer(x: Hidden, inputs: tuple[B, RowKeys | None]) -> tuple[Hidden, None]:
+        block, own_keys = inputs
+        return call(block, x, Dropout(rate, own_keys)), None
+
+    drop = Dropout(rate, None if keys is None else keys[0])
+    policy = jax.checkpoint_policies.save_only_these_names(attention.RESULT)
+    body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if config.remat else layer
+    return lax.scan(body, drop(by_example(x)), (blocks, None if keys is None else keys[1:]))[0], drop
