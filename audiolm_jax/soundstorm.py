@@ -12,6 +12,8 @@ from pydantic import NonNegativeInt
 from audiolm_jax import runtime
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation import masked_decoding, sampling, windows
+from audiolm_jax.generation.cascade import decoder_of, for_decoding
+from audiolm_jax.generation.masked_decoding import Network
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.layers.linear import jit_for_decoding
 from audiolm_jax.models.layout import TokenLayout
@@ -111,7 +113,7 @@ def _canvas(model: SoundStorm, tokens: Tokens, mask: Mask) -> Canvas:
 def logits(model: SoundStorm, tokens: Tokens, mask: Mask) -> Float[np.ndarray, "batch positions output_size"]:
     """For codebook 1's frames, then codebook 2's, and so on. Tokens under the mask are ignored."""
     canvas = _canvas(model, tokens, mask)
-    found = np.asarray(_logits(model, canvas))[:, :, : canvas.valid[0].sum()]
+    found = np.asarray(_logits(for_decoding(model), canvas))[:, :, : canvas.valid[0].sum()]
     return found.reshape(len(found), -1, output_size(model))
 
 
@@ -149,18 +151,17 @@ def refine(
     first = (
         np.ones_like(before, bool) if first_mask is None else _by_codebook(model, "first_mask", first_mask)
     )
+    if first.shape != before.shape:
+        raise UserError("first_mask must have the shape of mask.")
     keys = windows.draw_keys(list(map(np.random.default_rng, _seeds(seed, len(before)))))
-    refined = jit_for_decoding(masked_decoding.Network.refine)(
-        masked_decoding.prepared(model),
-        canvas,
-        0,
-        step,
-        steps,
-        first[:, 1:].sum((1, 2)),
-        keys,
-        settings._replace(passes=()),
-    )
-    ids = np.asarray(refined.ids)[:, 0, :, : before.shape[-1]]
+    network, counts = masked_decoding.prepared(for_decoding(model)), first[:, 1:].sum((1, 2))
+    frames, settings, ids = before.shape[-1], settings._replace(passes=()), np.zeros_like(before[:, 1:], int)
+    for _, rows in masked_decoding.batches(model.spec, [frames] * len(before)):  # as the loop splits them
+        part = Canvas._make(x[np.array(rows)] for x in canvas)
+        refined = jit_for_decoding(Network.refine)(
+            network, part, 0, step, steps, counts[rows], keys[rows], settings
+        )
+        ids[rows] = np.asarray(refined.ids)[:, 0, :, :frames]
     after = np.hstack(
         [before[:, :1], np.where(ids == MASK, before[:, 1:], model.spec.tokens.target.codes(ids))]
     )
@@ -182,5 +183,5 @@ def generate(
         raise UserError(f"first_codebook must be [batch, frames], not {given.shape}.")
     settings, nothing = _settings(model, steps, temperature), np.zeros((0, layout.target.levels), np.int32)
     plans = [windows.aligned_plan(layout, row[:, None], nothing, len(row)) for row in given]
-    new = windows.complete(masked_decoding.MaskedDecoder(model), plans, _seeds(seed, len(given)), settings)
+    new = windows.complete(decoder_of(model), plans, _seeds(seed, len(given)), settings)
     return np.hstack([given[:, None], np.stack(new).mT])

@@ -144,21 +144,21 @@ def test_a_made_up_voice_is_learnt_and_kept_far_past_the_window(flat):
 @pytest.fixture(scope="module")
 def flat():
     sizes = {"codebooks": 4, "codebook_size": 9, "width": 16, "layers": 1, "heads": 2, "kernel": 4}
-    return soundstorm.build(**sizes, steps=4, window=80, dtype="float32")
+    return soundstorm.build(**sizes, steps=4, window=80)
 
 
-@pytest.mark.parametrize("shape", [(2, 4, 10), (2, 40)])
+@pytest.mark.parametrize("shape", [(3, 4, 10), (3, 40)])
 def test_the_public_step_repeated_equals_the_public_loop(flat, shape):
-    first = np.random.default_rng(0).integers(9, size=(2, 10))
+    first = np.random.default_rng(0).integers(9, size=(3, 10))
     whole = soundstorm.generate(flat, first, seed=3)
     tokens = np.pad(first[:, None], ((0, 0), (0, 3), (0, 0)), constant_values=-1).reshape(shape)
     mask = tokens < 0
-    assert soundstorm.logits(flat, tokens, mask).shape == (2, 30, soundstorm.output_size(flat)) == (2, 30, 9)
+    assert soundstorm.logits(flat, tokens, mask).shape == (3, 30, soundstorm.output_size(flat)) == (3, 30, 9)
     for step in range(4):
         tokens, mask = soundstorm.refine(flat, tokens, mask, step, seed=3)
-        assert mask.sum() == 2 * cosine(30, step + 1, 4)
+        assert mask.sum() == 3 * cosine(30, step + 1, 4)
         np.testing.assert_array_equal(tokens < 0, mask)
-    np.testing.assert_array_equal(tokens.reshape(2, 4, 10), whole)
+    np.testing.assert_array_equal(tokens.reshape(3, 4, 10), whole)
     np.testing.assert_array_equal(whole[:, 0], first)
     assert whole.max() < 9
     assert not np.array_equal(whole, soundstorm.generate(flat, first, seed=4))

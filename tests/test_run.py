@@ -182,7 +182,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
 
     with caplog.at_level(logging.INFO, "audiolm_jax"):
         execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}"])
-    assert [line[:18].strip() for line in caplog.messages[0].splitlines()[1:]] == [
+    assert [line[:20].strip() for line in caplog.messages[0].splitlines()[1:]] == [
         "train fine",
         "export",
         "samples",

@@ -22,6 +22,17 @@ from audiolm_jax.training import logs
 from benchmarks import made_up_records
 
 
+def test_soundstorm_trains_on_its_own_seqio_task(records_dir, tmp_path):
+    lengths = register_tasks(records_dir, coarse_levels=6, prefix="storm_", given_levels=1, levels=3)
+    assert list(lengths) == ["storm_semantic", "storm_coarse", "storm_soundstorm"]
+    assert lengths["storm_soundstorm"]["targets"] == 2 * lengths["storm_soundstorm"]["conditioning"]
+    flags = ["given_levels=1", "levels=3"]
+    flags = [*(f"--gin.SoundStormConfig.{x}" for x in flags), "--gin.MIXTURE_OR_TASK_NAME=storm_soundstorm"]
+    execute(train_command("soundstorm", records_dir, tmp_path, 2, *flags))
+    (row,) = logs.read_metrics(tmp_path)
+    assert row["eval/loss_level_2"] == pytest.approx(row["eval/unigram_loss_level_2"], abs=0.3)
+
+
 @pytest.mark.parametrize("stage", AUTOREGRESSIVE)
 def test_a_stock_decoder_sees_the_trainer_s_tokens_and_weights(records_dir, stage):
     lengths = register_tasks(records_dir, prefix=f"{stage}_")[f"{stage}_{stage}"]

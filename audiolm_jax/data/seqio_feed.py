@@ -58,9 +58,12 @@ class SeqioFeed:
         self._name, self._task, self._tokens, self._seed = name, _find(name), tokens, seed
         self._lengths = {feature: shape[0] for feature, shape in tokens.shapes.items() if shape[0]}
         if missing := self._lengths.keys() - self._task.output_features.keys():
+            hint = (
+                "" if tokens.stage == "soundstorm" else " For `inputs` and `targets`, set LAYOUT to 'paper'."
+            )
             raise UserError(
                 f"The task {name} has no feature {min(missing)}, which a {tokens.stage} stage in the "
-                f"{tokens.layout} layout needs. For `inputs` and `targets`, set LAYOUT to 'paper'."
+                f"{tokens.layout} layout needs.{hint}"
             )
         self._iterator: Any = None
 

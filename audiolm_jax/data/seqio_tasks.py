@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from audiolm_jax.data import tensorflow_setup
 from audiolm_jax.data.tasks import Task, TaskConfig
-from audiolm_jax.models.layout import END, STAGES, LayoutName
+from audiolm_jax.models.layout import AUTOREGRESSIVE, END, LayoutName
 from audiolm_jax.paths import AnyPath
 from audiolm_jax.storage.records import SPLITS, Records, Split
 
@@ -53,16 +53,22 @@ def register_tasks(
     layout: LayoutName = "paper",
     coarse_levels: int = 4,
     prefix: str = "",
+    given_levels: int = 0,
+    levels: int | None = None,
 ) -> dict[str, dict[str, int]]:
     """Registers `semantic`, `coarse`, `fine` and `soundstorm` after `prefix`, and returns their lengths.
 
+    `given_levels` and `levels` are SoundStorm's. Where `coarse_levels` are all there are, there is no `fine`.
     With several folders, their weights say which share of the shuffled examples each gives.
     """
     tensorflow_setup.keep_off_accelerators()
     weights = records_dir if isinstance(records_dir, Mapping) else {records_dir: 1.0}
     records, lengths = {Records(root): weight for root, weight in weights.items()}, {}
-    for stage in STAGES:
-        task = Task(records, TaskConfig(stage, "aligned" if stage == "soundstorm" else layout, coarse_levels))
-        _register(prefix + stage, task)
-        lengths[prefix + stage] = {feature: shape[0] for feature, shape in task.tokens.shapes.items()}
+    configs = [TaskConfig(stage, layout, coarse_levels) for stage in AUTOREGRESSIVE]
+    if next(iter(records)).stream("acoustic").levels == coarse_levels:
+        configs.pop()
+    for config in (*configs, TaskConfig("soundstorm", given_levels=given_levels, levels=levels)):
+        task, name = Task(records, config), prefix + config.stage
+        _register(name, task)
+        lengths[name] = {feature: shape[0] for feature, shape in task.tokens.shapes.items()}
     return lengths

@@ -53,10 +53,15 @@ def _speak_voice(voice_file: str, clips: list[list[str]], folder: Path, progress
         progress.update()
 
 
-def speak(out: Path, clips: int) -> None:
-    """Writes <voice>/<number>.flac, each with its transcript. A voice that is there already is kept."""
+def speak(out: Path, clips: int, skip: int = 0) -> None:
+    """Writes <voice>/<number>.flac, each with its transcript. A voice that is there already is kept.
+
+    With `skip`, no sentence is among those of a corpus of that many clips.
+    """
     require_piper()
-    sentences = Grammar().sentences(clips * _SENTENCES_PER_CLIP, seed=0)
+    sentences = Grammar().sentences((skip + clips) * _SENTENCES_PER_CLIP, seed=0)[
+        skip * _SENTENCES_PER_CLIP :
+    ]
     scripts = [
         sentences[at : at + _SENTENCES_PER_CLIP] for at in range(0, len(sentences), _SENTENCES_PER_CLIP)
     ]

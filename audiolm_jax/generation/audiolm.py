@@ -2,20 +2,19 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Sequence
-from fractions import Fraction
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from audiolm_jax import audio, runtime, timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation import sampling
 from audiolm_jax.generation.cascade import Request, cascade, decoder_of
+from audiolm_jax.generation.inputs import Seconds, Source, is_batch, once_each, read_source, spread
 from audiolm_jax.generation.parts import Parts, layouts_of, streams_of
 from audiolm_jax.generation.routes import Acoustic, route
 from audiolm_jax.models.layout import StageName, TokenLayout
@@ -25,10 +24,6 @@ from audiolm_jax.storage.bundles import Sampling
 from audiolm_jax.tokenizers.interfaces import Codes
 
 DEFAULT_SECONDS = 7
-MOST_SECONDS = 3600  # of a prompt, and of new audio
-
-Source = AnyPath | Clip
-Seconds = Annotated[float, Field(gt=0, le=MOST_SECONDS)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,45 +32,6 @@ class Generated(Clip):
 
     semantic: Int[np.ndarray, "frames"]  # those that drove it, if any; they may run a little past its end
     codes: Codes
-
-
-def _is_batch(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
-
-
-def _spread(name: str, value: Any, count: int, of: str) -> list[Any]:
-    """One value for all, or one each."""
-    values = list(value) if _is_batch(value) else [value]
-    if len(values) not in (1, count):
-        raise UserError(
-            f"{name} takes one value, or one for each of the {count} {of}, but got {len(values)}."
-        )
-    return values * count if len(values) == 1 else values
-
-
-def _read(source: Source, seconds: float | None, role: str, shortest: Fraction) -> Clip:
-    """The first `seconds` of the source, or all of it."""
-    if isinstance(source, Clip):
-        name, wave = f"The {role}", audio.as_wave(source.wave)
-        clip = Clip(
-            wave[: timegrid.frames_within(seconds or MOST_SECONDS + 1, source.sample_rate)],
-            source.sample_rate,
-        )
-    elif isinstance(source, str | os.PathLike):
-        name, clip = f"The {role} {source}", audio.read_clip(source, seconds=seconds or MOST_SECONDS + 1)
-    else:
-        raise UserError(
-            f"The {role} must be a path or audiolm_jax.Clip(wave, sample_rate), not {type(source).__name__}."
-        )
-    if seconds and len(clip.wave) < timegrid.frames_within(seconds, clip.sample_rate):
-        raise UserError(f"{name} lasts {float(clip.seconds):g} s, less than the {seconds:g} s asked of it.")
-    if clip.seconds < shortest:
-        raise UserError(
-            f"{name} is too short: {float(clip.seconds):g} s, where one frame takes {float(shortest):g} s."
-        )
-    if clip.seconds > MOST_SECONDS:
-        raise UserError(f"{name} is longer than the limit of {MOST_SECONDS} s. Use a part of it.")
-    return clip
 
 
 class AudioLM:
@@ -115,8 +71,8 @@ class AudioLM:
         stages = route(self._layouts, validated("acoustic", Acoustic | None, acoustic))
         settings = self._settings(stages, passes, temperature=temperature, top_k=top_k, top_p=top_p)
         columns: dict[str, Any] = {"prompt": prompt, "semantic_from": semantic_from, "seed": seed}
-        count = max((len(value) for value in columns.values() if _is_batch(value)), default=1)
-        prompts, spoken, seeds = (_spread(name, value, count, "outputs") for name, value in columns.items())
+        count = max((len(value) for value in columns.values() if is_batch(value)), default=1)
+        prompts, spoken, seeds = (spread(name, value, count, "outputs") for name, value in columns.items())
         seeds = [validated("seed", NonNegativeInt, value) for value in seeds]
         if "semantic" not in stages and any(source is None for source in spoken):
             missing = "semantic" if self._layouts[stages[0]].semantic else "coarse"
@@ -124,28 +80,28 @@ class AudioLM:
                 f"The bundle has no {missing} stage, so it needs semantic_from: audio to say again."
             )
         step = 1 / self._grid_rate
-        prompts = [None if x is None else _read(x, prompt_seconds, "prompt", step) for x in prompts]
-        spoken = [None if x is None else _read(x, seconds, "semantic source", step) for x in spoken]
+        prompts = once_each(lambda x: read_source(x, prompt_seconds, "prompt", step), prompts)
+        spoken = once_each(lambda x: read_source(x, seconds, "semantic source", step), spoken)
 
         codec = self._parts.codec
         lengths = [
             None if words else self._samples(start, seconds)
             for start, words in zip(prompts, spoken, strict=True)
         ]
-        requests = [self._request(stages, *row) for row in zip(prompts, spoken, lengths, seeds, strict=True)]
+        requests = list(self._requests(stages, prompts, spoken, lengths, seeds))
         results = cascade(list(map(self._decoder, stages)), requests, settings)
         semantic = slice(None if self._layouts[stages[0]].semantic else 0)
         outputs = [
             Generated(codec.decode(codes)[:samples], codec.sample_rate, source[semantic, 0], codes)
             for (source, codes), samples in zip(results, lengths, strict=True)
         ]
-        return outputs if any(map(_is_batch, columns.values())) else outputs[0]
+        return outputs if any(map(is_batch, columns.values())) else outputs[0]
 
     def _settings(
         self, stages: Sequence[StageName], passes: Any, **given: Any
     ) -> dict[StageName, sampling.Settings]:
         of = f"stages ({', '.join(stages)})"
-        changes = {key: _spread(key, x, len(stages), of) for key, x in given.items() if x is not None}
+        changes = {key: spread(key, x, len(stages), of) for key, x in given.items() if x is not None}
         settings = {}
         for at, name in enumerate(stages):
             values = vars(self._parts.manifest.stages[name].sampling) | {k: x[at] for k, x in changes.items()}
@@ -154,7 +110,7 @@ class AudioLM:
             spec = self._parts.specs[stages[-1]]
             if not isinstance(spec, SoundStormSpec):
                 raise UserError("passes are SoundStorm's, and the autoregressive stages would run.")
-            passes = spec.schedule(validated("passes", Passes, passes if _is_batch(passes) else [passes]))
+            passes = spec.schedule(validated("passes", Passes, passes if is_batch(passes) else [passes]))
             settings["soundstorm"] = settings["soundstorm"]._replace(passes=passes)
         return settings
 
@@ -179,23 +135,26 @@ class AudioLM:
     def _codes(self, clip: Clip, levels: int) -> Codes:
         return self._parts.codec.encode(self._on_grid(clip, self._parts.codec.sample_rate), levels)
 
-    def _request(
+    def _requests(
         self,
         stages: Sequence[StageName],
-        prompt: Clip | None,
-        spoken: Clip | None,
-        samples: int | None,
-        seed: int,
-    ) -> Request:
+        prompts: Sequence[Clip | None],
+        spoken: Sequence[Clip | None],
+        lengths: Sequence[int | None],
+        seeds: Sequence[int],
+    ) -> Iterator[Request]:
+        """`lengths` are in samples."""
         first = self._layouts[stages[0]]
         levels = max(self._layouts[name].target.columns.stop for name in stages)
-        parts = [self._source(clip, first) for clip in (prompt, spoken) if clip]
-        return Request(
-            np.concatenate(parts) if parts else np.zeros((0, 1), np.int32),
-            self._codes(prompt, levels) if prompt else np.zeros((0, levels), np.int32),
-            samples and -(-samples // self._parts.codec.hop),
-            seed,
-        )
+        sources = once_each(lambda clip: self._source(clip, first), [*prompts, *spoken])
+        for row, codes in enumerate(once_each(lambda clip: self._codes(clip, levels), prompts)):
+            parts, samples = [x for x in sources[row :: len(prompts)] if x is not None], lengths[row]
+            yield Request(
+                np.concatenate(parts) if parts else np.zeros((0, 1), np.int32),
+                np.zeros((0, levels), np.int32) if codes is None else codes,
+                samples and -(-samples // self._parts.codec.hop),
+                seeds[row],
+            )
 
 
 def load(bundle: AnyPath) -> AudioLM:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from audiolm_jax.models.stage import Stage
 from audiolm_jax.tokenizers.interfaces import Codes
 
 _NARROW = 256
+M = TypeVar("M", Stage, SoundStorm)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +32,17 @@ class Request:
     seed: int
 
 
-def decoder_of(model: Stage | SoundStorm) -> Decoder | MaskedDecoder:
+def for_decoding(model: M) -> M:
     """A narrow model gains no speed from bfloat16, whose rounding lets a batch's size change its draws."""
-    if model.spec.network.width <= _NARROW:
-        model = dataclasses.replace(model.spec, dtype="float32").with_weights(weights_of(model))
-    return MaskedDecoder(model) if isinstance(model, SoundStorm) else Decoder(model)
+    if model.spec.network.width > _NARROW:
+        return model
+    return dataclasses.replace(model.spec, dtype="float32").with_weights(weights_of(model))
+
+
+def decoder_of(model: Stage | SoundStorm) -> Decoder | MaskedDecoder:
+    return (
+        MaskedDecoder(for_decoding(model)) if isinstance(model, SoundStorm) else Decoder(for_decoding(model))
+    )
 
 
 def _semantic_plan(tokens: TokenLayout, speaker: TokenLayout, request: Request) -> windows.Plan:

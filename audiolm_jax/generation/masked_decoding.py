@@ -17,7 +17,7 @@ from audiolm_jax.generation.windows import Decoded, Window
 from audiolm_jax.layers.conformer import UnstackedConformer
 from audiolm_jax.layers.linear import jit_for_decoding, round_weights
 from audiolm_jax.models import masking
-from audiolm_jax.models.soundstorm import MASK, Canvas, SoundStorm
+from audiolm_jax.models.soundstorm import MASK, Canvas, SoundStorm, SoundStormSpec
 from audiolm_jax.models.spec import Batch
 
 _SHORTEST_BUCKET = 64  # frames
@@ -103,6 +103,23 @@ def bucket(frames: int, most: int) -> int:
     return min(max(_SHORTEST_BUCKET, frames + -frames % unit), most)
 
 
+def batches(spec: SoundStormSpec, lengths: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    """The frames of each, with the windows that go into it.
+
+    A window's own length alone decides its bucket. No batch gets empty rows, which would cost in full.
+    """
+    buckets = collections.defaultdict(list)
+    for index, length in enumerate(lengths):
+        buckets[bucket(length, spec.tokens.frames)].append(index)
+    positions = _CPU_POSITIONS if runtime.on_cpu() else _ACCELERATOR_POSITIONS
+    for frames, left in buckets.items():
+        most = max(1, positions // (frames * spec.rows))
+        while left:
+            size = 1 << (min(len(left), most).bit_length() - 1)
+            yield frames, left[:size]
+            del left[:size]
+
+
 class MaskedDecoder:
     """Compiles once for each bucket of lengths and each power of two of windows, whatever the schedule."""
 
@@ -110,26 +127,13 @@ class MaskedDecoder:
         self.tokens, self._spec = model.spec.tokens, model.spec
         self._network = prepared(model)
 
-    def _batches(self, lengths: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
-        """A window's own length alone decides its bucket. No batch gets empty rows, which cost in full."""
-        buckets = collections.defaultdict(list)
-        for index, length in enumerate(lengths):
-            buckets[bucket(length, self.tokens.frames)].append(index)
-        positions = _CPU_POSITIONS if runtime.on_cpu() else _ACCELERATOR_POSITIONS
-        for frames, left in buckets.items():
-            most = max(1, positions // (frames * self._spec.rows))
-            while left:
-                size = 1 << (min(len(left), most).bit_length() - 1)
-                yield frames, left[:size]
-                del left[:size]
-
     def __call__(
         self, windows: Sequence[Window], key_data: Int[np.ndarray, "windows 2"], settings: sampling.Settings
     ) -> list[Decoded]:
         schedule = np.array(self._spec.schedule(settings.passes or self._spec.passes))
         lengths = np.array([len(window.known["conditioning"]) for window in windows], int)
         loop, settings, decoded = jit_for_decoding(Network.loop), settings._replace(passes=()), {}
-        for frames, rows in self._batches(lengths.tolist()):
+        for frames, rows in batches(self._spec, lengths.tolist()):
             tokens = dataclasses.replace(self.tokens, frames=frames)
             batch = tokens.batch([windows[row].known for row in rows], len(rows))
             ids = np.asarray(loop(self._network, batch, lengths[rows], schedule, key_data[rows], settings))

@@ -141,13 +141,10 @@ class SoundStorm(nnx.Module):
             found = sharding.constrained(found, "batch", None, None, None)
             return jnp.where(ids[..., None] == MASK, masks[:, None], found)
 
-        tokens, (source_masks, masks) = (
-            self.spec.tokens,
-            jnp.split(self.mask_embedding[...], [self.spec.slots]),
-        )
+        tokens, masks, slots = self.spec.tokens, self.mask_embedding[...], self.spec.slots
         parts = (
-            look_up(tables.source, canvas.source, tokens.source, source_masks),
-            look_up(tables.target, lax.collapse(canvas.ids, 1, 3), tokens.target, masks),
+            look_up(tables.source, canvas.source, tokens.source, masks[:slots]),
+            look_up(tables.target, lax.collapse(canvas.ids, 1, 3), tokens.target, masks[slots:]),
         )
         if self.spec.flat:
             return jnp.concatenate(parts, axis=1) + self.row_embedding[...][:, None]
@@ -161,9 +158,8 @@ class SoundStorm(nnx.Module):
         x = self.conformer(lax.collapse(x, 1, 3), canvas.valid, dropout_keys).reshape(x.shape)
         x = x[:, -self.spec.groups[1] :]
         if group.ndim:
-            logits = project(
-                x, sharding.constrained(tables.heads[group], "batch", None, "vocab", None), dtype
-            )
+            heads = sharding.constrained(tables.heads[group], "batch", None, "vocab", None)
+            logits = project(x, heads, dtype)
         else:
             logits = project(lax.collapse(x.swapaxes(0, 1), 1, 3), tables.heads[group], dtype)
             logits = logits.reshape(x.shape[1], len(x), x.shape[2], -1).swapaxes(0, 1)
@@ -210,6 +206,5 @@ class SoundStorm(nnx.Module):
         group, hidden = jax.vmap(masking.training_mask, (0, 0, None))(
             mask_keys, true.valid.sum(-1), true.ids.shape[1:]
         )
-        return self._scored(
-            tables, true, true.hiding(hidden), group if groups > 1 else jnp.array(0), dropout_keys
-        )
+        group = group if groups > 1 else jnp.array(0)  # then all examples share one copy of the heads
+        return self._scored(tables, true, true.hiding(hidden), group, dropout_keys)

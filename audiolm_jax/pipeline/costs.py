@@ -104,7 +104,7 @@ class Estimator:
 def table(costs: Mapping[str, Cost]) -> str:
     total = Cost("", sum(c.seconds for c in costs.values()), sum(c.disk_bytes for c in costs.values()))
     rows = [
-        f"  {name:16}{cost.work:24}{cost.seconds / 60:9.1f} min{cost.disk_bytes / 1e6:9,.0f} MB"
+        f"  {name:18}{cost.work:24}{cost.seconds / 60:9.1f} min{cost.disk_bytes / 1e6:9,.0f} MB"
         for name, cost in {**costs, "in all": total}.items()
     ]
     return "\n".join(
