@@ -139,14 +139,19 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="samples of each clip")
     parser.add_argument("--new-clips", type=int, help="speak so many, to take the held-out ones' place")
     parser.add_argument("--acoustic", choices=["soundstorm", "autoregressive"])
-    parser.add_argument("--passes", nargs="+", help="only SoundStorm's error rate, with each of these")
+    parser.add_argument(
+        "--compare", nargs="+", metavar="PASSES", help="only the error rate of each, or of `autoregressive`"
+    )
     flags, transcribe = parser.parse_args(), Recogniser()
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(flags.run, _files(flags.run, flags.new_clips, Path(scratch)), flags.seeds, transcribe)
     found: dict[str, object] = {**trial.references()}
-    if flags.passes:
-        found |= {f"wer at {passes} passes": trial.wer(passes=passes.split(",")) for passes in flags.passes}
-    else:
+    for setting in flags.compare or ():
+        options: dict[str, Any] = (
+            {"acoustic": setting} if setting == "autoregressive" else {"passes": setting.split(",")}
+        )
+        found[f"wer at {setting}"] = trial.wer(**options)
+    if not flags.compare:
         found |= {"wer": trial.wer(acoustic=flags.acoustic), **trial.voices(acoustic=flags.acoustic)}
         found["unconditional"] = unconditional_words(flags.run, transcribe)
     print(json.dumps(found, indent=1))
