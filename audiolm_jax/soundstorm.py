@@ -119,9 +119,8 @@ def logits(model: SoundStorm, tokens: Tokens, mask: Mask) -> Float[np.ndarray, "
 
 def _settings(model: SoundStorm, steps: int | None, temperature: float) -> sampling.Settings:
     passes = model.spec.passes if steps is None else validated("steps", Passes, [steps])
-    return sampling.Settings(
-        **vars(validated("sampling", Sampling, {"temperature": temperature})), passes=passes
-    )
+    checked = validated("sampling", Sampling, {"temperature": temperature})
+    return sampling.Settings(**vars(checked), passes=passes)
 
 
 def _seeds(seed: int, rows: int) -> list[tuple[int, int]]:
@@ -148,25 +147,21 @@ def refine(
     (steps,), before = settings.passes, _by_codebook(model, "tokens", tokens)
     if step not in range(steps):
         raise UserError(f"step must be from 0 to {steps - 1}, not {step}.")
-    first = (
-        np.ones_like(before, bool) if first_mask is None else _by_codebook(model, "first_mask", first_mask)
-    )
-    if first.shape != before.shape:
+    first = np.ones(np.shape(mask), bool) if first_mask is None else np.asarray(first_mask)
+    if first.shape != np.shape(mask):
         raise UserError("first_mask must have the shape of mask.")
-    keys = windows.draw_keys(list(map(np.random.default_rng, _seeds(seed, len(before)))))
-    network, counts = masked_decoding.prepared(for_decoding(model)), first[:, 1:].sum((1, 2))
-    frames, settings, ids = before.shape[-1], settings._replace(passes=()), np.zeros_like(before[:, 1:], int)
-    for _, rows in masked_decoding.batches(model.spec, [frames] * len(before)):  # as the loop splits them
-        part = Canvas._make(x[np.array(rows)] for x in canvas)
-        refined = jit_for_decoding(Network.refine)(
-            network, part, 0, step, steps, counts[rows], keys[rows], settings
-        )
-        ids[rows] = np.asarray(refined.ids)[:, 0, :, :frames]
-    after = np.hstack(
-        [before[:, :1], np.where(ids == MASK, before[:, 1:], model.spec.tokens.target.codes(ids))]
-    )
+    rows, _, frames = before.shape
+    counts = first.reshape(before.shape)[:, 1:].sum((1, 2))
+    keys = windows.draw_keys(list(map(np.random.default_rng, _seeds(seed, rows))))
+    network, settings = masked_decoding.prepared(for_decoding(model)), settings._replace(passes=())
+    one_pass, ids = jit_for_decoding(Network.refine), np.zeros_like(before[:, 1:], int)
+    for _, part in masked_decoding.batches(model.spec, [frames] * rows):  # as the loop splits them
+        own = Canvas._make(x[np.array(part)] for x in canvas)
+        refined = one_pass(network, own, 0, step, steps, counts[part], keys[part], settings)
+        ids[part] = np.asarray(refined.ids)[:, 0, :, :frames]
+    new = np.where(ids == MASK, before[:, 1:], model.spec.tokens.target.codes(ids))
     hidden = np.pad(ids == MASK, ((0, 0), (1, 0), (0, 0)))
-    return after.reshape(np.shape(tokens)), hidden.reshape(np.shape(mask))
+    return np.hstack([before[:, :1], new]).reshape(np.shape(tokens)), hidden.reshape(np.shape(mask))
 
 
 def generate(

@@ -66,6 +66,7 @@ class Network(nnx.Module):
         confidence = (chosen - jax.nn.logsumexp(logits, -1)).reshape(hidden.shape)
         ranks = jnp.where(hidden, -confidence, jnp.inf).reshape(batch, -1).argsort().argsort()
         fixing = hidden.sum((1, 2)) - masking.left_hidden(count, done + 1, passes)
+        # A last pass fixes all, even where logits that are not numbers have no rank.
         fixed = hidden & ((ranks < fixing[:, None]).reshape(hidden.shape) | (done + 1 >= passes))
         target = spec.tokens.target
         first_ids = target.first_id + (group * levels + jnp.arange(levels)[:, None]) * target.size
@@ -80,18 +81,17 @@ class Network(nnx.Module):
         key_data: Int[Array, "batch 2"],
         settings: sampling.Settings,
     ) -> Int[Array, "batch levels frames"]:
-        def finish(group: Array, canvas: Canvas) -> Canvas:
-            count, passes = hidden_in(canvas, group).sum((1, 2)), schedule[group]
-            return lax.fori_loop(
-                0,
-                passes,
-                lambda done, x: self.refine(x, group, done, passes, count, key_data, settings),
-                canvas,
-            )
+        """The ids, with none hidden."""
 
-        return lax.collapse(
-            lax.fori_loop(0, len(schedule), finish, self.model.canvas(batch, lengths)).ids, 1, 3
-        )
+        def finish(group: Array, canvas: Canvas) -> Canvas:
+            def refine(done: Array, canvas: Canvas) -> Canvas:
+                return self.refine(canvas, group, done, schedule[group], count, key_data, settings)
+
+            count = hidden_in(canvas, group).sum((1, 2))
+            return lax.fori_loop(0, schedule[group], refine, canvas)
+
+        finished = lax.fori_loop(0, len(schedule), finish, self.model.canvas(batch, lengths))
+        return lax.collapse(finished.ids, 1, 3)
 
 
 prepared = jax.jit(Network)

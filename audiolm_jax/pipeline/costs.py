@@ -56,24 +56,18 @@ class Estimator:
 
     def spec(self, job: TrainJob) -> Spec:
         """As it will be if the records turn out as expected."""
+        codec, codec_rate = self._codec, Fraction(self._codec.sample_rate, self._codec.hop)
         streams: dict[StreamName, Stream] = {
             "semantic": Stream(self._semantic_rate, 1, self._semantic.clusters, ""),
-            "acoustic": Stream(
-                Fraction(self._codec.sample_rate, self._codec.hop),
-                self._levels,
-                self._codec.codebook_size,
-                "",
-            ),
+            "acoustic": Stream(codec_rate, self._levels, codec.codebook_size, ""),
         }
         return job.model.spec_without_records(streams, "float32")
 
     def _parameters(self, job: TrainJob) -> float:
         """Roughly: those that a position meets."""
         spec = self.spec(job)
-        positions = spec.tokens.frames * (
-            spec.rows if isinstance(spec, SoundStormSpec) else spec.tokens.target.levels
-        )
-        return spec.training_flops() / 6 / positions
+        per_frame = spec.rows if isinstance(spec, SoundStormSpec) else spec.tokens.target.levels
+        return spec.training_flops() / 6 / (spec.tokens.frames * per_frame)
 
     def train(self, job: TrainJob, steps: int) -> Cost:
         network = job.model.network
