@@ -40,7 +40,7 @@ def tokenize(setting: Setting) -> Ready:
 
     def run() -> dict[str, int]:
         with tempfile.TemporaryDirectory(dir=folder) as out:
-            execute(["tokenize", *flags, f"--out={out}"])
+            execute(["tokenize", *flags, "--least-fidelity=0", f"--out={out}"])
             frames = sum(int(records.Records(Path(out)).lengths(split).sum()) for split in records.SPLITS)
         return {"codes": frames * works.LEVELS, "semantic tokens": 2 * frames}
 

@@ -24,6 +24,7 @@ def _like_the_demo(folder: Path) -> Path:
         f"RunConfig.codec={folder / inputs.CODEC}",
         f"SemanticConfig.encoder={folder / inputs.ENCODER}",
         "SemanticConfig.layer=1",
+        "RunConfig.least_fidelity=0",
     ]
     flags = [f"--audio={inputs.corpus(folder, 60)}", *(f"--gin.{setting}" for setting in settings)]
     _audiolm("run", "--recipe=demo", f"--out={folder / 'demo'}", *flags)

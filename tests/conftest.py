@@ -102,5 +102,5 @@ def semantic_dir(tmp_path_factory, corpus_dir, encoder_dir):
 def records_dir(tmp_path_factory, corpus_dir, semantic_dir, codec_dir):
     out = tmp_path_factory.mktemp("records")
     flags = [f"--audio={corpus_dir}", f"--semantic={semantic_dir}", f"--codec={codec_dir}", "--levels=6"]
-    execute(["tokenize", *flags, f"--out={out}"])
+    execute(["tokenize", *flags, "--least-fidelity=0", f"--out={out}"])
     return out

@@ -52,6 +52,7 @@ def test_from_a_tar_to_audio(bucket, encoder_dir, codec_dir, tmp_path, monkeypat
 
     tokenize = [
         "tokenize",
+        "--least-fidelity=0",
         *corpus,
         f"--semantic={bucket / 'semantic'}",
         f"--codec={bucket / 'codec'}",

@@ -4,10 +4,12 @@ import jax
 import numpy as np
 import pytest
 from builders import VARIANTS, random_stage, random_tokens, stage_spec, token_layout
+from scipy.spatial.distance import pdist
 
 from audiolm_jax.generation import decoding
 from audiolm_jax.generation.decoding import Decoder, Window
-from audiolm_jax.generation.sampling import Settings, sample
+from audiolm_jax.generation.sampling import Settings, pulled, sample
+from audiolm_jax.models import code_table
 from audiolm_jax.models.layout import END
 from audiolm_jax.models.stage import Stage
 
@@ -120,3 +122,21 @@ def test_sampling_follows_its_settings(settings, expected):
     shares, odds = np.bincount(drawn, minlength=5) / draws, np.append(expected, 0) / sum(expected)
     np.testing.assert_allclose(shares, odds, atol=0.015)
     assert not shares[odds == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "spread", "expected"), [(1, 1, [0, 4]), (1, 0, [3, 3]), (1, 0.35, [2, 3]), (0, 0, [4, 4])]
+)
+def test_a_code_is_pulled_towards_the_mean_of_its_distribution(temperature, spread, expected):
+    """Five codes on a line, whose mean is at 2.8."""
+    logits = np.tile(np.log([0.3, 1e-9, 1e-9, 1e-9, 0.7]), (2, 1))
+    settings = Settings(temperature, 0, 1.0, spread)
+    assert pulled(np.array([0, 4]), logits, np.arange(5.0)[:, None], settings).tolist() == expected
+
+
+def test_a_model_s_features_give_back_the_distances_between_its_codes():
+    vectors = np.random.default_rng(0).normal(size=(2, 40, 6)) * [9, 3, 1, 1, 0.5, 0.1] + 5
+    found = code_table.unwhitened(code_table.CodeVectors(code_table.features(vectors)))
+    for level in range(2):
+        ratios = pdist(found[level]) / pdist(vectors[level])
+        np.testing.assert_allclose(ratios, ratios[0], rtol=1e-4)

@@ -166,7 +166,7 @@ def test_the_soundstorm_recipe_has_two_stages_and_can_have_all_four(run_of):
     assert every[:3] == run_of("--recipe=demo")[1]
 
 
-@pytest.mark.parametrize("recipe", ["demo", "tiny"])
+@pytest.mark.parametrize("recipe", ["demo", "tiny", "base"])
 def test_in_a_run_a_stage_s_scope_reaches_that_stage_alone(run_of, recipe):
     flags = [
         f"--recipe={recipe}",

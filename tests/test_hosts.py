@@ -143,7 +143,16 @@ def test_hosts_and_their_devices_share_out_the_shards(
     corpus_dir, semantic_dir, codec_dir, records_dir, tmp_path
 ):
     flags = [f"--audio={corpus_dir}", f"--semantic={semantic_dir}", f"--codec={codec_dir}", "--levels=6"]
-    launch(2, 2, "tokenize", *flags, f"--out={tmp_path / 'r'}", SHARD_BYTES=1, NOTE_SHARDS=tmp_path)
+    launch(
+        2,
+        2,
+        "tokenize",
+        *flags,
+        "--least-fidelity=0",
+        f"--out={tmp_path / 'r'}",
+        SHARD_BYTES=1,
+        NOTE_SHARDS=tmp_path,
+    )
     places = [path.read_text().split() for path in tmp_path.glob("*.json")]
     assert sorted(host for host, _ in places) == list("00011")
     assert len({device for _, device in places}) == 4

@@ -104,7 +104,7 @@ def test_a_batch_equals_its_windows_alone_and_neither_length_nor_schedule_compil
     together, compiled = decoder(asked, KEYS[:3], SAMPLED), loop._cache_size()
     for row, decoded in enumerate(together):
         np.testing.assert_array_equal(decoded.codes, decoder([asked[row]], KEYS[row, None], SAMPLED)[0].codes)
-    decoder([asked[1]], KEYS[:1], Settings(0.5, 3, 0.9, (7,)))
+    decoder([asked[1]], KEYS[:1], Settings(0.5, 3, 0.9, 0.5, (7,)))
     assert loop._cache_size() == compiled
 
 

@@ -63,6 +63,7 @@ def gin(settings, scope=""):
 @pytest.fixture(scope="module")
 def run(corpus_dir):
     settings = {"TRAIN_STEPS": 2, "SemanticConfig.clusters": 8, "SemanticConfig.layer": 2}
+    settings["RunConfig.least_fidelity"] = 0
     own = [flag for name in SETTINGS for flag in gin(SETTINGS[name], f"{name}/")]
     scoped = gin({"semantic/TRAIN_STEPS": 2, "coarse/TRAIN_STEPS": 2, "RunConfig.sample_seconds": 5})
     return ["run", "--recipe=tiny_piano", f"--audio={corpus_dir}", *SMALLEST, *gin(settings), *scoped, *own]
@@ -202,7 +203,7 @@ def test_the_manual_s_own_codec_tokenizes(corpus_dir, semantic_dir, tmp_path, mo
     monkeypatch.setattr(sys, "argv", ["snippets.py", str(tmp_path / "codec")])
     exec(source, {"__name__": "__main__"})
     flags = [f"--audio={corpus_dir}", f"--semantic={semantic_dir}", f"--codec={tmp_path / 'codec'}"]
-    execute(["tokenize", *flags, f"--out={tmp_path / 'records'}"])
+    execute(["tokenize", *flags, "--least-fidelity=0", f"--out={tmp_path / 'records'}"])
     codes = Records(tmp_path / "records").tokens("acoustic", "train", 0)
     assert codes.shape[1] == 12
     assert len(audiolm_jax.load_codec(tmp_path / "codec").decode(codes)) == 320 * len(codes)

@@ -44,6 +44,16 @@ def test_the_paper_s_soundstorm_lowers_for_v4_and_fits():
     assert list(found["collectives"]) == ["all-reduce"]
 
 
+@pytest.mark.slow
+def test_the_base_recipe_fits_one_gpu():
+    found = plan("--slice=h100-1", "--gin_file=recipes/base.gin")
+    assert {name: (x["tokens_per_step"], x["fits"]) for name, x in found.items()} == {
+        "semantic": (32 * 750, True),
+        "coarse": (64 * 125 * 4, True),
+        "fine": (128 * 37 * 8, True),
+    }
+
+
 def test_a_step_that_would_not_fit_fails():
     flags = [
         "--gin_file=recipes/paper_semantic.gin",

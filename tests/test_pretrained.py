@@ -6,7 +6,7 @@ import transformers
 from references import check_codec, check_features, check_wav2vec2
 
 import audiolm_jax
-from audiolm_jax.data import spoken_grammar
+from audiolm_jax.data import fidelity, spoken_grammar
 from audiolm_jax.data.corpus import scan
 from audiolm_jax.data.grammar import Grammar
 from audiolm_jax.data.voices import VOICES
@@ -52,6 +52,12 @@ def test_wav2vec2_matches_transformers_and_hears_the_same_words(recordings):
     heard = CtcModel(Pretrained(name)).transcribe(wave)
     assert heard == transformers.pipeline("automatic-speech-recognition", name)(wave)["text"]
     assert len(heard.split()) > 8
+
+
+def test_mimi_has_a_high_fidelity_on_speech(recordings):
+    codec = audiolm_jax.load_codec("kyutai/mimi")
+    wave = audiolm_jax.read_audio(recordings[0].path, 24000)
+    assert fidelity.fidelity(wave, codec.decode(codec.encode(wave, 12)), 24000) > 0.85
 
 
 def test_mimi_matches_transformers(recordings):

@@ -31,6 +31,7 @@ def tokenize(semantic_dir, codec_dir):
         execute(
             [
                 "tokenize",
+                "--least-fidelity=0",
                 f"--audio={audio}",
                 f"--semantic={semantic_dir}",
                 f"--codec={codec}",

@@ -1,6 +1,8 @@
 """A run that is stopped, killed or poisoned ends where an undisturbed one does, or says why not."""
 
+import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
@@ -15,9 +17,10 @@ from audiolm_jax import atomic, exits, files
 from audiolm_jax.cli.main import execute
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
+from audiolm_jax.models.losses import Total
 from audiolm_jax.models.stage import Stage
 from audiolm_jax.storage import checkpoints, lease
-from audiolm_jax.training import logs, trainer
+from audiolm_jax.training import logs, stopping, trainer
 
 SETTINGS = {"checkpoint_period": 5, "eval_period": 4, "log_period": 1, "lease_seconds": 1}
 
@@ -56,7 +59,7 @@ def assert_same_run(model_dir, undisturbed):
         (Stage, "loss", 1, 1),  # while the step is compiled
         (logs.RunLog, "before_step", 3, 3),
         (trainer._Loop, "_on_devices", 6, 4),  # between two batches of an evaluation
-        (checkpoints.Writer, "save", 1, 6),
+        (checkpoints.Writer, "save", 1, 5),
     ],
 )
 def test_sigterm_saves_and_the_rest_is_as_if_unbroken(
@@ -81,13 +84,14 @@ def test_sigterm_saves_and_the_rest_is_as_if_unbroken(
 
 
 def test_sigkill_in_mid_save_costs_only_the_steps_since_the_last(command, undisturbed, anywhere):
-    killed = in_new_process(*command(anywhere), "--import_module=faults", env=with_faults(KILL_IN_SAVE=10))
+    flags = command(anywhere, eval_period=5)
+    killed = in_new_process(*flags, "--import_module=faults", env=with_faults(KILL_IN_SAVE=10))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert (checkpoints.latest(anywhere).step, len(list(anywhere.glob("checkpoint_10*")))) == (5, 1)
     others = [anywhere / name / "mine.txt" for name in ("samples", "bundle", "checkpoint_best")]
     for path in others:
         atomic.write_text(path, "")
-    execute(command(anywhere))
+    execute(flags)
     assert_same_run(anywhere, undisturbed)
     assert all(path.exists() for path in others)
     assert sorted(path.name for path in anywhere.glob("checkpoint_[0-9]*")) == [
@@ -102,12 +106,43 @@ def test_a_run_copied_to_a_bucket_goes_on_there(command, undisturbed, bucket):
             files.upload(undisturbed / name, bucket / name)
     execute(command(bucket, keep_checkpoints=1))
     assert_same_run(bucket, undisturbed)
-    assert [path.name for path in bucket.glob("checkpoint_*")] == ["checkpoint_10"]
+    kept = {"checkpoint_10", checkpoints.best(undisturbed).path.name}
+    assert {path.name for path in bucket.glob("checkpoint_*")} == kept
 
 
 def test_checkpoints_are_kept_by_count_and_by_period(command, tmp_path):
     execute(command(tmp_path, checkpoint_period=1, keep_checkpoints=2, keep_period=4))
     assert {path.name for path in tmp_path.glob("checkpoint_*")} == {f"checkpoint_{n}" for n in (4, 8, 9, 10)}
+
+
+def test_the_best_checkpoint_outlives_later_ones_and_a_restart_and_is_exported(
+    command, tmp_path, monkeypatch, caplog
+):
+    held_out = iter([(3, 1), (2, 1), (float("nan"), 1), (2.5, 1), (2.6, 1), (18, 2)])
+    monkeypatch.setattr(trainer._Loop, "_evaluate", lambda *_: {"loss": Total(*next(held_out))})
+    told_to_stop, write = [], logs.RunLog.write
+    monkeypatch.setattr(
+        logs.RunLog, "write", lambda log, step, x: told_to_stop.append(step) or write(log, step, x)
+    )
+    monkeypatch.setattr(
+        stopping, "on_sigterm", lambda: contextlib.nullcontext(lambda: told_to_stop[-1:] == [7])
+    )
+    model_dir = tmp_path / "model"
+    flags = command(model_dir, eval_period=2, keep_checkpoints=1)
+    with pytest.raises(exits.PreemptedTogether):
+        execute(flags)
+    told_to_stop.clear()
+    with caplog.at_level(logging.INFO, "audiolm_jax"):
+        execute(flags)
+    assert "2.00 nats" in caplog.text
+    assert "at step 4: it was worse by step 10" in caplog.text
+    assert {path.name for path in model_dir.glob("checkpoint_*")} == {"checkpoint_4", "checkpoint_10"}
+    execute(["export", str(model_dir), f"--out={tmp_path / 'bundle'}"])
+    assert json.loads((tmp_path / "bundle/bundle.json").read_text())["stages"]["coarse"]["step"] == 4
+
+    execute(command(model_dir, 12, eval_period=2, keep_checkpoints=1))  # scored on other tokens
+    assert [path.name for path in model_dir.glob("checkpoint_*")] == ["checkpoint_12"]
+    assert "Expect noise" in caplog.text
 
 
 def test_export_and_warm_start_only_read(command, undisturbed, tmp_path):

@@ -62,6 +62,7 @@ def test_rematerialised_equals_stored_with_dropout_on():
         ("constant * linear_warmup * rsqrt_normalized_decay", [1, 2, 1, 2 / 7**0.5]),
         ("constant*decay_every", [2, 2, 1, 0.5]),
         ("linear_decay", [1, 2, 0, 0]),
+        ("constant * linear_warmup * linear_to_zero", [1, 2, 1, 0]),
     ],
 )
 def test_learning_rates(factors, expected):

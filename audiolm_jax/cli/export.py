@@ -10,7 +10,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "model_dirs", type=location, nargs="+", metavar="MODEL_DIR", help="or a checkpoint in one"
     )
     parser.add_argument("--out", type=location, required=True, metavar="BUNDLE")
-    parser.add_argument("--step", type=int, help="of every MODEL_DIR; default: the latest of each")
+    parser.add_argument(
+        "--step", type=int, help="of every MODEL_DIR; default: that with the lowest held-out loss"
+    )
     parser.add_argument("--semantic", type=location, help="the semantic tokenizer, if it has moved")
     parser.add_argument("--codec", help="the codec, if it has moved")
 

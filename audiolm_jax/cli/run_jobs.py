@@ -31,9 +31,11 @@ def _in_use(every: Sequence[Binding], scopes: Sequence[str]) -> list[Binding]:
     return [b for b in every if b not in left_out]
 
 
-def read_jobs(flags: argparse.Namespace, recipe: str | Path) -> tuple[RunConfig, run.Jobs, TokenizerJobs]:
+def read_jobs(
+    flags: argparse.Namespace, recipe: str | Path | None
+) -> tuple[RunConfig, run.Jobs, TokenizerJobs]:
     reader, out = Reader(flags), flags.out.absolute()
-    chosen = reader.file(recipe) + reader.given()
+    chosen = (reader.file(recipe) if recipe else []) + reader.given()
     every = reader.file(shipped("gin") / "runs/all.gin") + chosen
     own = Needs.of("RunConfig", every)
     config, _ = own.build(reader.imports)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-_NAMES = ("acoustic", "passes", "temperature", "top_k", "top_p")
+_NAMES = ("acoustic", "passes", "temperature", "top_k", "top_p", "spread")
 
 
 def list_of(kind: type) -> Callable[[str], list[float]]:
@@ -31,6 +31,11 @@ def add_flags(parser: argparse.ArgumentParser, acoustic: bool = True) -> None:
             metavar="X[,X...]",
             help="one value, or one for each stage that runs; default: the bundle's",
         )
+    parser.add_argument(
+        "--spread",
+        type=float,
+        help="from 0 for the codes nearest to the model's mean, to 1 for those drawn; default: the bundle's",
+    )
 
 
 def given(flags: argparse.Namespace) -> dict[str, Any]:

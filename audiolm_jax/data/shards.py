@@ -26,12 +26,13 @@ class StreamEncoder:
     levels: int
     size: int
     vectors: np.ndarray | None
-    encode: Callable[[Sequence[audio.Wave]], list[Codes]]
+    encode: Callable[[Sequence[audio.Wave]], list[Codes]]  # at least its levels. Streams may share one
+    of_codec: bool = False
 
     @property
     def manifest(self) -> records.StreamManifest:
         stream = records.Stream(
-            self.tokenizer.exact_frame_rate, self.levels, self.size, self.tokenizer.fingerprint
+            self.tokenizer.exact_frame_rate, self.levels, self.size, self.tokenizer.fingerprint, self.of_codec
         )
         return records.StreamManifest(stream, self.tokenizer.name)
 
@@ -43,29 +44,33 @@ Encoders = Mapping[StreamName, StreamEncoder]
 class Tokenizers:
     """By name, so that each device and each worker can load its own."""
 
-    semantic: str
+    semantic: str | None  # None takes the codec's first level
     codec: str = DEFAULT_CODEC
     levels: int = DEFAULT_LEVELS
 
     def load(self) -> Encoders:
-        semantic, codec = load_semantic(self.semantic), load_codec(self.codec)
+        codec = load_codec(self.codec)
         codec.check_levels(self.levels)
-        return {
-            "semantic": StreamEncoder(
-                semantic,
+        acoustic = StreamEncoder(
+            codec,
+            levels=self.levels,
+            size=codec.codebook_size,
+            vectors=codec.code_vectors(self.levels),
+            encode=lambda waves: codec.encode_batch(waves, self.levels),
+        )
+        if self.semantic is None:
+            codec.require_semantic()
+            semantic = dataclasses.replace(acoustic, levels=1, vectors=codec.code_vectors(1), of_codec=True)
+        else:
+            own = load_semantic(self.semantic)
+            semantic = StreamEncoder(
+                own,
                 levels=1,
-                size=semantic.clusters,
-                vectors=semantic.kmeans.centroids[None],
-                encode=lambda waves: [tokens[:, None] for tokens in semantic.encode_batch(waves)],
-            ),
-            "acoustic": StreamEncoder(
-                codec,
-                levels=self.levels,
-                size=codec.codebook_size,
-                vectors=codec.code_vectors(self.levels),
-                encode=lambda waves: codec.encode_batch(waves, self.levels),
-            ),
-        }
+                size=own.clusters,
+                vectors=own.kmeans.centroids[None],
+                encode=lambda waves: [tokens[:, None] for tokens in own.encode_batch(waves)],
+            )
+        return {"semantic": semantic, "acoustic": acoustic}
 
 
 def grid_rate_of(encoders: Encoders) -> Fraction:
@@ -125,8 +130,10 @@ def tokenize_shard(
     tokens: dict[StreamName, list[Codes]] = {name: [] for name in encoders}
     for group in _groups(recordings, grid_rate, skipped):
         found += [segment for segment, _ in group]
+        rates = {encoder.encode: encoder.tokenizer.sample_rate for encoder in encoders.values()}
+        made = {encode: encode([piece.at(rate) for _, piece in group]) for encode, rate in rates.items()}
         for name, encoder in encoders.items():
-            tokens[name] += encoder.encode([piece.at(encoder.tokenizer.sample_rate) for _, piece in group])
+            tokens[name] += [codes[:, : encoder.levels] for codes in made[encoder.encode]]
         advance(float(sum(piece.steps for _, piece in group) / grid_rate))
     divided = {segment.source for segment in found if segment.offset}  # no piece has the whole transcript
     kept = [index for index, segment in enumerate(found) if segment.source not in skipped]

@@ -38,7 +38,7 @@ class _Job:
 
 class Subject:
     def __init__(self, bundle: Location, work: Work, seed: int = 0, **sampling: Any) -> None:
-        """`sampling` is what `generate` takes: acoustic, passes, temperature, top_k and top_p."""
+        """`sampling` is what `generate` takes: acoustic, passes, temperature, top_k, top_p and spread."""
         self.bundle, self.work, self._seed = bundle, work, seed
         self.engine, self._acoustic = Engine(Parts(bundle)), sampling.pop("acoustic", None)
         self.settings = self.engine.settings(tuple(self.engine.layouts))

@@ -13,7 +13,7 @@ from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation.cascade import Request
 from audiolm_jax.generation.engine import NOTHING, Engine
-from audiolm_jax.generation.inputs import Seconds, Source, is_batch, once_each, read_source, spread
+from audiolm_jax.generation.inputs import Seconds, Source, is_batch, once_each, one_each, read_source
 from audiolm_jax.generation.parts import Parts
 from audiolm_jax.generation.routes import Acoustic, cannot_continue, cannot_say_again, route
 from audiolm_jax.models.layout import StageName
@@ -50,6 +50,7 @@ class AudioLM:
         temperature: float | Sequence[float] | None = None,
         top_k: int | Sequence[int] | None = None,
         top_p: float | Sequence[float] | None = None,
+        spread: float | None = None,
     ) -> Any:
         """A `Generated`, or a list of them if `prompt`, `seed` or `semantic_from` is a list.
 
@@ -59,6 +60,7 @@ class AudioLM:
         acoustic: "soundstorm" or "autoregressive". The default is SoundStorm, if the bundle has one.
         passes: SoundStorm's, for its first level or levels. The others get one each.
         temperature, top_k, top_p: one value, or one for each stage that runs. The defaults are the bundle's.
+        spread: from 0 for the codes nearest to the model's mean, to 1 for those drawn.
         """
         seconds = validated("seconds", Seconds | None, seconds)
         prompt_seconds = validated("prompt_seconds", Seconds | None, prompt_seconds)
@@ -66,10 +68,10 @@ class AudioLM:
             raise UserError("prompt_seconds cuts a prompt, and there is none.")
         engine = self._engine
         stages = route(engine.layouts, validated("acoustic", Acoustic | None, acoustic))
-        settings = engine.settings(stages, passes, temperature=temperature, top_k=top_k, top_p=top_p)
+        settings = engine.settings(stages, passes, spread, temperature=temperature, top_k=top_k, top_p=top_p)
         columns: dict[str, Any] = {"prompt": prompt, "semantic_from": semantic_from, "seed": seed}
         count = max((len(value) for value in columns.values() if is_batch(value)), default=1)
-        prompts, spoken, seeds = (spread(name, value, count, "outputs") for name, value in columns.items())
+        prompts, spoken, seeds = (one_each(name, value, count, "outputs") for name, value in columns.items())
         seeds = [validated("seed", NonNegativeInt, value) for value in seeds]
         if any(x is None for x in spoken) and (reason := cannot_continue(engine.layouts, stages)):
             raise UserError(f"{reason}, so it needs semantic_from: audio to say again.")

@@ -81,6 +81,6 @@ def cascade(
         own_seeds = [(STAGES.index(tokens.stage), *seed) for seed in seeds]
         new = windows.complete(decoder, plans, own_seeds, settings[tokens.stage])
         if given := tokens.target.first_level:
-            new = [np.hstack([first[:, :given], rest]) for first, rest in zip(latest, new, strict=True)]
+            new = [np.hstack([x[: len(rest), :given], rest]) for x, rest in zip(latest, new, strict=True)]
         sources, latest = new if tokens.stage == "semantic" else sources, new
     return list(zip(sources, latest, strict=True))

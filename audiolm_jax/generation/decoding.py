@@ -54,6 +54,7 @@ class _Network(nnx.Module):
         self.transformer = CachedTransformer(stage.transformer)
         self.stage = nnx.clone(stage)
         del self.stage.transformer
+        self.vectors = nnx.data(sampling.vectors_to_pull(stage))
         round_weights(self)
 
     def _durations(self, hidden: Array, ids: Array, keys: PRNGKeyArray, settings: sampling.Settings) -> Array:
@@ -100,6 +101,8 @@ class _Network(nnx.Module):
                 keys
             ).T
             code = sampling.sample(self._allowed(logits, state, rows), code_keys, settings)
+            if self.vectors is not None:
+                code = sampling.pulled(code, logits, self.vectors[level], settings)
             ids = jnp.where(code == target.size, END, target.first_id + level * target.size + code)
             durations = self._durations(hidden, ids, duration_keys, settings)
             kept = state.active & (ids != END)

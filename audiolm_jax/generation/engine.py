@@ -12,7 +12,7 @@ from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation import sampling
 from audiolm_jax.generation.cascade import Request, cascade, decoder_of
-from audiolm_jax.generation.inputs import is_batch, spread
+from audiolm_jax.generation.inputs import is_batch, one_each
 from audiolm_jax.generation.parts import Parts, layouts_of, streams_of
 from audiolm_jax.models.layout import StageName
 from audiolm_jax.models.soundstorm import Passes, SoundStormSpec
@@ -36,15 +36,21 @@ class Engine:
 
     @property
     def most_levels(self) -> int:
-        return self.levels([name for name in self.layouts if name != "semantic"])
+        return self.levels(list(self.layouts))
 
-    def settings(self, stages: Sequence[StageName], passes: Any = None, **given: Any) -> Settings:
+    def settings(
+        self, stages: Sequence[StageName], passes: Any = None, spread: Any = None, **given: Any
+    ) -> Settings:
         """The bundle's, but for those `given`: each is one value, or one for each stage."""
         of = f"stages ({', '.join(stages)})"
-        changes = {key: spread(key, x, len(stages), of) for key, x in given.items() if x is not None}
+        changes = {key: one_each(key, x, len(stages), of) for key, x in given.items() if x is not None}
+        pulling = [name for name in stages if sampling.can_pull(self.parts.specs[name])]
+        if spread not in (None, 1) and not pulling:
+            raise UserError("spread takes an aligned acoustic stage that was trained with code_vectors.")
         settings = {}
         for at, name in enumerate(stages):
             values = vars(self.parts.manifest.stages[name].sampling) | {k: x[at] for k, x in changes.items()}
+            values |= {"spread": spread} if spread is not None and name in pulling else {}
             settings[name] = sampling.Settings(**vars(validated("sampling", Sampling, values)))
         if passes is not None:
             spec = self.parts.specs[stages[-1]]
@@ -56,15 +62,16 @@ class Engine:
 
     def tokens(self, stream: StreamName, clips: Sequence[Clip], grid: Fraction | None = None) -> list[Codes]:
         """All levels that any stage uses. Clips are cut down to the grid: padding would put in silence."""
-        grid = grid or self.grid_rate
-        tokenizer: Any = self.parts.semantic_tokenizer if stream == "semantic" else self.parts.codec
+        grid, clustered = grid or self.grid_rate, stream == "semantic" and not self.streams[stream].of_codec
+        tokenizer: Any = self.parts.semantic_tokenizer if clustered else self.parts.codec
         waves = [
             clip.on_grid(timegrid.frames_within(clip.seconds, grid), grid, tokenizer.sample_rate)
             for clip in clips
         ]
-        if stream == "semantic":
+        if clustered:
             return [tokens[:, None] for tokens in tokenizer.encode_batch(waves)]
-        return tokenizer.encode_batch(waves, self.most_levels)
+        encoded = tokenizer.encode_batch(waves, self.most_levels)  # one compilation for both streams
+        return [codes[:, : self.streams[stream].levels] for codes in encoded]
 
     def run(
         self, stages: Sequence[StageName], requests: Sequence[Request], settings: Settings

@@ -22,7 +22,7 @@ def is_batch(value: object) -> bool:
     return isinstance(value, list | tuple | range)
 
 
-def spread(name: str, value: Any, count: int, of: str) -> list[Any]:
+def one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
     """One value for all, or one each."""
     values = list(value) if is_batch(value) else [value]
     if len(values) not in (1, count):

@@ -37,6 +37,7 @@ class Network(nnx.Module):
         self.tables = nnx.data(tables._replace(heads=tables.heads.astype(model.spec.dtype)))
         self.model = nnx.clone(model)
         self.model.conformer = UnstackedConformer(model.conformer)
+        self.vectors = nnx.data(sampling.vectors_to_pull(model))
         round_weights(self)
 
     def refine(
@@ -63,6 +64,11 @@ class Network(nnx.Module):
             return sampling.sample(logits, own.ravel(), settings)
 
         codes = lax.cond(done + 1 < passes, drawn, lambda: logits.argmax(-1))
+        if self.vectors is not None:
+            vectors = lax.dynamic_slice_in_dim(self.vectors, group * levels, levels)
+            by_level = jax.vmap(sampling.pulled, (0, 0, 0, None))
+            pull = jax.vmap(lambda codes, logits: by_level(codes, logits, vectors, settings))
+            codes = pull(codes.reshape(hidden.shape), logits.reshape(*hidden.shape, -1)).ravel()
         chosen = logits.max(-1) if spec.flat else jnp.take_along_axis(logits, codes[:, None], -1)[:, 0]
         confidence = (chosen - jax.nn.logsumexp(logits, -1)).reshape(hidden.shape)
         ranks = jnp.where(hidden, -confidence, jnp.inf).reshape(batch, -1).argsort().argsort()

@@ -25,6 +25,11 @@ def streams_of(specs: Mapping[StageName, Spec]) -> dict[StreamName, Stream]:
     return {name: stream for spec in specs.values() for name, stream in spec.tokens.streams.items()}
 
 
+def tokenizers_of(specs: Mapping[StageName, Spec]) -> dict[StreamName, Stream]:
+    """Those that a bundle holds, each with a stream that it gives."""
+    return {"acoustic" if x.of_codec else name: x for name, x in streams_of(specs).items()}
+
+
 def check_tokenizer(tokenizer: Tokenizer, stream: Stream) -> None:
     if tokenizer.fingerprint != stream.fingerprint:
         raise UserError(
@@ -50,7 +55,7 @@ class Parts:
     @functools.cached_property
     def codec(self) -> Codec:
         codec = load_codec(resolved(self._root) / bundles.CODEC)
-        check_tokenizer(codec, streams_of(self.specs)["acoustic"])
+        check_tokenizer(codec, tokenizers_of(self.specs)["acoustic"])
         return codec
 
     @functools.cached_property

@@ -23,7 +23,7 @@ def _faults(stages: Layouts) -> Iterator[str]:
             what = "SoundStorm" if name == "soundstorm" else "An aligned coarse stage"
             yield f"{what} needs durations, which a paper-layout semantic stage does not give"
         if not tokens.semantic and coarse:
-            gives, takes = coarse.target.levels, tokens.source.levels
+            gives, takes = coarse.target.columns.stop, tokens.source.levels
             if gives < takes or (gives > takes and name == "fine"):
                 yield f"The coarse stage gives {gives} levels; the {name} one takes {takes}"
 

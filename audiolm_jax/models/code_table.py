@@ -3,6 +3,7 @@
 import math
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -14,7 +15,7 @@ from audiolm_jax.layers.linear import project
 from audiolm_jax.models.layout import IdRange
 from audiolm_jax.runtime import ComputeType
 
-_DIRECTIONS = 94
+_DIRECTIONS, _HIDDEN = 94, 256
 
 
 class CodeVectors(nnx.Variable):
@@ -43,10 +44,16 @@ def features(vectors: Float[np.ndarray, "levels codes depth"]) -> Float[np.ndarr
     return np.concatenate([main, 2 * _unit_variance(lengths, (1,))], axis=-1, dtype=np.float32)
 
 
-class CodeTable(nnx.Module):
-    """Either free, or a learnt projection of the tokenizer's vectors.
+def unwhitened(stored: CodeVectors) -> Float[Array, "levels codes directions"]:
+    """The main directions in `features`, back in the proportions that the tokenizer's distances have."""
+    main = stored[...][..., :-2]
+    return main * main.std(1, keepdims=True)
 
-    Through the projection, codes that sound alike share what is learnt about them. That matters when
+
+class CodeTable(nnx.Module):
+    """Either free, or a learnt function of the tokenizer's vectors: a projection plus one hidden layer.
+
+    Through that function, codes that sound alike share what is learnt about them. That matters when
     the corpus shows each code only a few times.
     """
 
@@ -59,15 +66,20 @@ class CodeTable(nnx.Module):
         scale: float = 1.0,
         pace: float = 1.0,
     ) -> None:
-        """`pace` scales how far one step of Adam moves a projection."""
+        """`pace` scales how far one step of Adam moves that function."""
         self.pace = pace
         if depth is None:
             self.weight = sharding.parameter(
                 rngs.normal((ids.levels, ids.size, width)) * scale, "vocab", "embed"
             )
         else:
-            weight = rngs.normal((ids.levels, width, depth)) * scale / (pace * math.sqrt(depth))
-            self.weight = sharding.parameter(weight, "embed", None)
+
+            def drawn(outputs: int, inputs: int, gain: float) -> Array:
+                return rngs.normal((ids.levels, outputs, inputs)) * gain / math.sqrt(inputs)
+
+            self.weight = sharding.parameter(drawn(width, depth, scale / pace), "embed", None)
+            self.up_weight = sharding.parameter(drawn(_HIDDEN, depth, 1), None, None)
+            self.down_weight = sharding.parameter(drawn(width, _HIDDEN, scale / pace), "embed", None)
 
     @classmethod
     def for_heads(cls, ids: IdRange, width: int, depth: int | None, rngs: nnx.Rngs) -> Self:
@@ -78,7 +90,11 @@ class CodeTable(nnx.Module):
         weight = self.weight[...]
         if vectors is None:
             return weight
-        return project(jnp.tile(vectors[...], (len(weight) // len(vectors), 1, 1)), weight * self.pace, dtype)
+        x = jnp.tile(vectors[...], (len(weight) // len(vectors), 1, 1))
+        hidden = jax.nn.relu(project(x, self.up_weight[...], dtype))
+        return project(x, weight * self.pace, dtype) + project(
+            hidden, self.down_weight[...] * self.pace, dtype
+        )
 
 
 def placeholder(ids: IdRange, depth: int | None) -> CodeVectors | None:

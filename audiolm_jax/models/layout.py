@@ -13,6 +13,7 @@ A stage models its *target* tokens given its *source* tokens:
 Ids run: padding, end, the source's levels, the target's levels. In the `paper` layout the source is a
 prefix (`inputs`). In the `aligned` layout each frame is told the source around its own time (`conditioning`).
 SoundStorm is always aligned, and a frame is told the source of its own time alone.
+Where the semantic tokens are the codec's first level, an aligned stage's targets begin at the second.
 """
 
 import dataclasses
@@ -92,6 +93,11 @@ class TokenLayout:
                 f"{self.acoustic.levels} levels are too few for a {self.stage} stage whose {setting} is "
                 f"{self.coarse_levels}. Tokenize more levels, or lower that."
             )
+        if not self.target.levels:
+            raise UserError(
+                f"The semantic tokens are the codec's first level, which leaves the {self.stage} stage none. "
+                "Give it two levels or more."
+            )
 
     @property
     def streams(self) -> dict[StreamName, Stream]:
@@ -104,6 +110,8 @@ class TokenLayout:
         name: StreamName = "semantic" if part == "semantic" else "acoustic"
         stream, coarse = self.streams[name], self.coarse_levels or 0
         first, last = {"semantic": (0, 1), "coarse": (0, coarse)}.get(part, (coarse, stream.levels))
+        if name == "acoustic" and self.layout == "aligned" and self.semantic and self.semantic.of_codec:
+            first = 1
         return IdRange(first_id, name, first, last - first, stream.size)
 
     @functools.cached_property

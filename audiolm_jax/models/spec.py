@@ -29,7 +29,7 @@ class Spec(abc.ABC):
     network: TransformerConfig
     dtype: ComputeType
     z_loss: float = 0.0
-    source_depth: int | None = None  # of the tokenizers' vectors, where the tables are projections of them
+    source_depth: int | None = None  # of the tokenizers' vectors, where the tables are functions of them
     target_depth: int | None = None
 
     @abc.abstractmethod

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from audiolm_jax import sharding
-from audiolm_jax.layers.dropout import RowKeys
+from audiolm_jax.layers.dropout import RowKeys, split_keys
 from audiolm_jax.layers.linear import Linear, project
 from audiolm_jax.layers.stack import Hidden
 from audiolm_jax.layers.transformer import Transformer, transformer_flops
@@ -29,6 +29,7 @@ class StageSpec(Spec):
     VERSION: ClassVar[int] = 1
 
     mean_duration: float = 1.0  # frames a unit in the training data
+    token_dropout: float = 0.0
 
     def build(self, rngs: nnx.Rngs) -> Stage:
         return Stage(self, rngs)
@@ -161,10 +162,18 @@ class Stage(nnx.Module):
         logits = self.logits(tables, hidden, jnp.arange(len(hidden)))
         return logits.swapaxes(0, 1).reshape(rows, -1, logits.shape[-1])[:, :time]
 
+    def _with_tokens_dropped(self, batch: Batch, keys: RowKeys | None) -> tuple[Batch, RowKeys | None]:
+        """Some earlier targets read as the end, so that a small corpus cannot be learnt by heart."""
+        if keys is None or not (rate := self.spec.token_dropout):
+            return batch, keys
+        keys, own = split_keys(keys, 2)
+        dropped = jax.vmap(lambda key: jax.random.bernoulli(key, rate, batch["targets"].shape[1:]))(own)
+        return {**batch, "targets": jnp.where(dropped, END, batch["targets"])}, keys
+
     def loss(self, batch: Batch, dropout_keys: RowKeys | None) -> tuple[Array, losses.Metrics]:
         """The objective summed over tokens, and the metrics, whose `loss` counts those tokens."""
         target, tables = self.spec.tokens.target, self.tables()
-        hidden = self.target_states(tables, batch, dropout_keys)
+        hidden = self.target_states(tables, *self._with_tokens_dropped(batch, dropout_keys))
         ids = self._by_level(batch["targets"])
         labels = jnp.where(ids == END, target.size, target.codes(ids))
         logits = self.logits(tables, self._by_level(hidden), jnp.arange(target.levels))

@@ -52,24 +52,29 @@ class Estimator:
     def __init__(
         self,
         seconds: float,
-        semantic: SemanticConfig,
+        semantic: SemanticConfig | None,
         encoder: W2vBertTraining | None,
         codec: Codec | SoundStreamTraining,
         levels: int,
     ) -> None:
         """For a corpus of `seconds`. With no `encoder` to train, it is a pretrained one."""
-        self._seconds, self._semantic, self._levels = seconds, semantic, levels
+        self._seconds, self._levels = seconds, levels
         self._flops = runtime.peak_flops()
         self._slowdown = _REFERENCE_FLOPS / self._flops
-        layers = semantic.layer * _ENCODER_LAYER * self._slowdown, semantic.layer * _ENCODER_LAYER_BYTES
+        depth = semantic.layer if semantic else 0
+        layers = depth * _ENCODER_LAYER * self._slowdown, depth * _ENCODER_LAYER_BYTES
         self._encoder = self._own(encoder) if encoder else _Tokenizer(Fraction(_ENCODER_RATE), *layers)
-        self._semantic_rate = self._encoder.rate / semantic.pool_at(self._encoder.rate)
         if isinstance(codec, Codec):
             self._codec = _Tokenizer(codec.exact_frame_rate, _CODEC * self._slowdown, _CODEC_BYTES)
             self._codes, self._sample_rate = codec.codebook_size, codec.sample_rate
         else:
             self._codec = self._own(codec)
             self._codes, self._sample_rate = codec.network.codes, codec.network.sample_rate
+        if semantic:
+            rate = self._encoder.rate / semantic.pool_at(self._encoder.rate)
+            self._semantic = Stream(rate, 1, semantic.clusters, "")
+        else:
+            self._semantic = Stream(self._codec.rate, 1, self._codes, "", of_codec=True)
 
     def _own(self, model: Pretraining) -> _Tokenizer:
         return _Tokenizer(
@@ -87,20 +92,20 @@ class Estimator:
             f"{self._seconds / 60:.1f} min of speech", self._seconds * _SPEAKING, self._seconds * _FLAC_BYTES
         )
 
-    def fit(self) -> Cost:
-        seconds = min(self._seconds, float(self._semantic.max_frames / self._semantic_rate))
+    def fit(self, config: SemanticConfig) -> Cost:
+        seconds = min(self._seconds, float(config.max_frames / self._semantic.frame_rate))
         time = seconds * self._encoder.seconds
         return Cost(f"{seconds / 60:.1f} min of audio", _STARTUP + time, self._encoder.disk_bytes)
 
     def tokenize(self) -> Cost:
         time = self._seconds * (self._encoder.seconds + self._codec.seconds)
-        tokens = self._seconds * (self._semantic_rate + self._codec.rate * self._levels)
+        tokens = self._seconds * (self._semantic.frame_rate + self._codec.rate * self._levels)
         return Cost(f"{self._seconds / 60:.1f} min of audio", _STARTUP + time, 2 * tokens)
 
     def spec(self, job: TrainJob) -> Spec:
         """As it will be if the records turn out as expected."""
         streams: dict[StreamName, Stream] = {
-            "semantic": Stream(self._semantic_rate, 1, self._semantic.clusters, ""),
+            "semantic": self._semantic,
             "acoustic": Stream(self._codec.rate, self._levels, self._codes, ""),
         }
         return job.model.spec_without_records(streams, "float32")
@@ -120,7 +125,7 @@ class Estimator:
 
     def export(self, jobs: Sequence[TrainJob]) -> Cost:
         disk = 4 * sum(map(self._parameters, jobs)) + self._encoder.disk_bytes + self._codec.disk_bytes
-        return Cost(f"{len(jobs)} stages, 2 tokenizers", 2 * _STARTUP, disk)
+        return Cost(f"{len(jobs)} stages", 2 * _STARTUP, disk)
 
     def _decoding_flops(self, job: TrainJob) -> float:
         """For a second of audio. Going token by token waits for memory, which counts as work."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from audiolm_jax import atomic, runtime
 from audiolm_jax.errors import UserError
-from audiolm_jax.generation.parts import Parts, check_tokenizer, layouts_of, streams_of
+from audiolm_jax.generation import sampling
+from audiolm_jax.generation.parts import Parts, check_tokenizer, layouts_of, tokenizers_of
 from audiolm_jax.generation.routes import check_stages
-from audiolm_jax.generation.sampling import TEMPERATURES
 from audiolm_jax.models.layout import STAGES, StageName, TokenLayout
 from audiolm_jax.models.spec import Batch
 from audiolm_jax.models.stored import is_tokenizer
@@ -39,7 +39,7 @@ _logits = jax.jit(lambda model, batch: model.target_logits(batch))
 
 def _by_stage(model_dirs: Sequence[Location], step: int | None) -> dict[StageName, checkpoints.Checkpoint]:
     found: dict[StageName, checkpoints.Checkpoint] = {}
-    for checkpoint in (checkpoints.find(folder, step) for folder in model_dirs):
+    for checkpoint in (checkpoints.find(folder, step, checkpoints.best) for folder in model_dirs):
         name = stored_spec(checkpoint).tokens.stage
         if name in found:
             raise UserError(
@@ -72,7 +72,7 @@ def _random_batch(tokens: TokenLayout) -> Batch:
 
 def _verify(parts: Parts, expected: Mapping[StageName, np.ndarray]) -> None:
     """Reads every part back, as generation will."""
-    for stream in streams_of(parts.specs):
+    for stream in tokenizers_of(parts.specs):
         _ = parts.codec if stream == "acoustic" else parts.semantic_tokenizer
     for name, logits in expected.items():
         if not np.array_equal(_logits(parts.stage(name), _random_batch(parts.specs[name].tokens)), logits):
@@ -86,7 +86,6 @@ def export(
     out: Location,
     semantic: AnyPath | None = None,
     codec: AnyPath | None = None,
-    top_k: Mapping[StageName, int] | None = None,
     step: int | None = None,
 ) -> None:
     """The tokenizers are looked for where they were during training, unless they are given."""
@@ -108,20 +107,19 @@ def export(
 
     with atomic.new_folder(out) as draft:
         names = {
-            name: _copy_tokenizer(name, stream, given[name], places[name], draft)
-            for name, stream in streams_of(specs).items()
+            name: _copy_tokenizer(name, stream, given[name], places.get(name) or places["semantic"], draft)
+            for name, stream in tokenizers_of(specs).items()
         }
         stages, logits = {}, {}
         for name, checkpoint in found.items():
             spec, weights = specs[name], checkpoint.read("weights")
             logits[name] = np.asarray(_logits(spec.with_weights(weights), _random_batch(spec.tokens)))
             fingerprint = bundles.write_weights(draft, name, weights)
-            sampling = bundles.Sampling(TEMPERATURES[name], (top_k or {}).get(name, 0))
             departures = paper.departures(
                 spec, checkpoint.description().training["batch_size"], checkpoint.step
             )
             stages[str(name)] = bundles.BundledStage(
-                documents.to_json(spec), checkpoint.step, fingerprint, sampling, departures
+                documents.to_json(spec), checkpoint.step, fingerprint, sampling.usual(spec), departures
             )
         documents.write(draft / bundles.MANIFEST, bundles.BundleManifest(stages))
         parts = Parts(draft)

@@ -58,6 +58,7 @@ def _own_settings(
         "coarse levels": (spec.tokens.coarse_levels or coarse_levels, coarse_levels),
         "crops a row": ("as many as fit" if spec.tokens.is_packed else 1, 1),
         "dropout": (spec.network.dropout_rate, 0.1),
+        "token dropout": (getattr(spec, "token_dropout", 0), 0),
         "batch": (batch_size, 256),
         "steps": (steps, 1_000_000),
     }
@@ -76,4 +77,7 @@ def departures(spec: Spec, batch_size: int, steps: int) -> list[str]:
     is_piano = tokens.acoustic and not _other_rates(tokens, RATES["paper_piano"])
     rates = [] if is_piano else _other_rates(tokens, STREAMS_USED)
     own = _own_settings(spec, batch_size, steps, coarse_levels=3 if is_piano else 4)
-    return ["other tokenizer weights", *rates, *_differences(settings | own)]
+    of_codec = ["the codec's first level as semantic tokens"] * bool(
+        tokens.semantic and tokens.semantic.of_codec
+    )
+    return ["other tokenizer weights", *of_codec, *rates, *_differences(settings | own)]

@@ -6,6 +6,7 @@ collectives come from compiling the same step for as many virtual CPU devices.
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
@@ -14,22 +15,29 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from audiolm_jax import sharding
+from audiolm_jax.errors import UserError
 from audiolm_jax.layers import attend
 from audiolm_jax.models.pretraining import Shapes
 from audiolm_jax.models.spec import Spec
 from audiolm_jax.models.w2v_bert import W2vBertTraining
 from audiolm_jax.pipeline import paper
 from audiolm_jax.pipeline.collectives import collectives
+from audiolm_jax.pipeline.fit_semantic import SemanticConfig
 from audiolm_jax.pipeline.pretrain import TokenizerJob, resolved_model
+from audiolm_jax.pipeline.run_config import RunConfig
 from audiolm_jax.pipeline.train import prepare
 from audiolm_jax.pipeline.train_job import TrainJob
 from audiolm_jax.slices import GIB, Slice
-from audiolm_jax.storage.records import Stream
+from audiolm_jax.storage.records import Stream, StreamName
+from audiolm_jax.tokenizers.registry import DEFAULT_CODEC
 from audiolm_jax.training import memory
 from audiolm_jax.training.logs import parameter_count
 from audiolm_jax.training.steps import Steps, make_steps
 
 _MIMI = Stream(Fraction(25, 2), 12, 2048, "")
+_W2V_BERT_RATE = Fraction(50)
+
+Streams = Mapping[StreamName, Stream]
 _COMPILER_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,  # the program never runs
     "xla_cpu_enable_concurrency_optimized_scheduler": False,  # order for memory, as accelerators do
@@ -108,24 +116,40 @@ class Workload(NamedTuple):
         return steps.shapes, batch, jax.eval_shape(jax.random.key, 0), jax.ShapeDtypeStruct((), jnp.int32)
 
 
-def _workload(job: TrainJob | TokenizerJob) -> Workload:
+def default_streams(config: RunConfig) -> Streams:
+    """What a run's records will hold, with no tokenizer loaded."""
+    semantic = config.semantic
+    if (
+        config.recipes
+        or config.codec != DEFAULT_CODEC
+        or (semantic and semantic.encoder != SemanticConfig.encoder)
+    ):
+        raise UserError("plan knows only the default tokenizers' rates. Tokenize, and plan each stage's job.")
+    acoustic = dataclasses.replace(_MIMI, levels=config.levels)
+    if semantic is None:
+        return {"semantic": dataclasses.replace(_MIMI, levels=1, of_codec=True), "acoustic": acoustic}
+    rate = _W2V_BERT_RATE / semantic.pool_at(_W2V_BERT_RATE)
+    return {"semantic": Stream(rate, 1, semantic.clusters, ""), "acoustic": acoustic}
+
+
+def _workload(job: TrainJob | TokenizerJob, streams: Streams | None) -> Workload:
     """A stage with no records has the rates that it is pinned to, or else the default tokenizers'."""
     if isinstance(job, TokenizerJob):
         (model, _), last = resolved_model(job, "bfloat16"), job.trainer.train_steps
         shapes = model.shapes | dict.fromkeys(model.schedule(last), ((), jnp.float32))
         remat = isinstance(model, W2vBertTraining) and model.network.network.remat
         return Workload((memory.Form(model.build, remat),), shapes, model.frames, model.training_flops(last))
-    if job.records_dir or job.task_feature_lengths:
+    if not streams and (job.records_dir or job.task_feature_lengths):
         return Workload.of_stage(prepare(job, dtype="bfloat16").spec)
-    streams = paper.RATES.get(job.token_rates, {**paper.STREAMS_USED, "acoustic": _MIMI})
+    streams = streams or paper.RATES.get(job.token_rates, {**paper.STREAMS_USED, "acoustic": _MIMI})
     return Workload.of_stage(job.model.spec_without_records(streams, "bfloat16"))
 
 
-def plan(job: TrainJob | TokenizerJob, target: Slice, mfu: float) -> Plan:
+def plan(job: TrainJob | TokenizerJob, target: Slice, mfu: float, streams: Streams | None = None) -> Plan:
     """It sets up JAX's devices, so nothing may have used JAX in this process."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", target.chips)
-    config, chip, work = job.trainer, target.chip, _workload(job)
+    config, chip, work = job.trainer, target.chip, _workload(job, streams)
     shape = sharding.mesh_shape(target.chips, config.fsdp_size, config.num_partitions)
 
     arguments = functools.partial(work.step_arguments, batch_size=config.batch_size)

@@ -19,7 +19,7 @@ from audiolm_jax.evaluation.sources import RUN_MANIFEST
 from audiolm_jax.generation.parts import Parts, layouts_of
 from audiolm_jax.generation.routes import cannot_continue, check_stages, route
 from audiolm_jax.models.layout import StageName
-from audiolm_jax.pipeline import costs, run_evaluation, samples
+from audiolm_jax.pipeline import costs, run_evaluation, samples, verdicts
 from audiolm_jax.pipeline.export import export
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig, fit_semantic
 from audiolm_jax.pipeline.run_config import RunConfig
@@ -44,7 +44,7 @@ class _Manifest:
     VERSION: ClassVar[int] = 1
 
     audio: str
-    semantic: SemanticConfig
+    semantic: SemanticConfig | None
     codec: str
     levels: int
     trained: dict[str, Any]  # the settings of the tokenizers that the run trains, in the place of those named
@@ -81,12 +81,13 @@ class _Run:
     def _speak(self) -> None:
         spoken_grammar.speak(self._spoken, self._config.corpus_clips)
 
-    def _fit(self) -> None:
-        fit_semantic(self._corpus(), self._semantic, self._tokenizers.semantic)
+    def _fit(self, config: SemanticConfig) -> None:
+        fit_semantic(self._corpus(), self._semantic, config)
 
     def _tokenize(self) -> None:
-        tokenizers = Tokenizers(str(self._semantic), self._tokenizers.codec, self._config.levels)
-        tokenize(self._corpus(), self._records, tokenizers)
+        semantic = str(self._semantic) if self._config.semantic else None
+        tokenizers = Tokenizers(semantic, self._tokenizers.codec, self._config.levels)
+        tokenize(self._corpus(), self._records, tokenizers, least_fidelity=self._config.least_fidelity)
 
     def _export(self) -> None:
         if (self._bundle / bundles.MANIFEST).exists():  # this run's own, and outdated
@@ -94,7 +95,7 @@ class _Run:
                 (self._samples / name).unlink(missing_ok=True)
             shutil.rmtree(self._bundle)
         model_dirs = [job.model_dir for job, _ in self._jobs.values()]
-        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec, self._config.top_k)
+        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec)
 
     def _write_samples(self) -> None:
         written = records.Records(self._records)
@@ -115,6 +116,7 @@ class _Run:
             if self._given
             else config.corpus_clips * spoken_grammar.SECONDS_PER_CLIP
         )
+        verdicts.on_corpus(seconds, config.too_little)
         estimate = self._tokenizers.estimator(seconds)
         layouts = {name: estimate.spec(job).tokens for name, (job, _) in self._jobs.items()}
         check_stages(layouts)  # now, and not after hours of training
@@ -125,8 +127,8 @@ class _Run:
             yield _Step("speak", estimate.speak(), self._speak)
         for tokenizer, cost, make in self._tokenizers.to_train(estimate):
             yield _Step(f"train {tokenizer}", cost, functools.partial(make, self._corpus))
-        if not self._semantic.exists():
-            yield _Step("fit-semantic", estimate.fit(), self._fit)
+        if (semantic := self._tokenizers.semantic) and not self._semantic.exists():
+            yield _Step("fit-semantic", estimate.fit(semantic), functools.partial(self._fit, semantic))
         if not (self._records / records.INDEX).exists():
             yield _Step("tokenize", estimate.tokenize(), self._tokenize)
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
@@ -135,10 +137,10 @@ class _Run:
             if latest := checkpoints.latest(job.model_dir):
                 latest.require_same(prepare(job).description)  # now, and even if nothing is left to train
             left = job.trainer.train_steps - (latest.step if latest else 0)
-            if latest and left <= 0:
-                wanted = latest.step, tensors.fingerprint(latest.read("weights")), config.top_k.get(name, 0)
+            if left <= 0 and (best := checkpoints.best(job.model_dir)):
+                wanted = best.step, tensors.fingerprint(best.read("weights"))
                 stage = bundled.get(name)
-                outdated |= not stage or (stage.step, stage.fingerprint, stage.sampling.top_k) != wanted
+                outdated |= not stage or (stage.step, stage.fingerprint) != wanted
             else:
                 outdated = True
                 yield _Step(
@@ -192,4 +194,6 @@ def run(
     finally:
         if list(out.iterdir()) == [path]:  # nothing was made, so the next try may have other settings
             path.unlink()
+    for name, (job, _) in jobs.items():
+        verdicts.on_stage(name, job.model_dir)
     log.info("Done. Listen to %s, or try: audiolm generate %s --out new.wav", out / "samples", out / "bundle")

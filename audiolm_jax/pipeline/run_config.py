@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from audiolm_jax.data import spoken_grammar
+from audiolm_jax.data import fidelity, spoken_grammar
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.layout import AUTOREGRESSIVE, StageName
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
@@ -17,14 +17,16 @@ TOKENIZERS: tuple[TokenizerName, ...] = get_args(TokenizerName)
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    semantic: SemanticConfig
+    semantic: SemanticConfig | None = None  # None takes the codec's first level
     stages: tuple[StageName, ...] = AUTOREGRESSIVE
     codec: str = DEFAULT_CODEC
     codec_recipe: str | None = None  # a gin file. The run then trains its own, under the scope codec/
     encoder_recipe: str | None = None  # likewise
     levels: PositiveInt = DEFAULT_LEVELS
+    least_fidelity: fidelity.Least = fidelity.LEAST
     corpus_clips: Annotated[int, Field(ge=3, le=spoken_grammar.MOST_CLIPS)] = 182  # of the built-in corpus
-    top_k: dict[StageName, NonNegativeInt] = dataclasses.field(default_factory=dict)  # in the bundle
+    # Minutes of audio, each with what the recipe gives for fewer.
+    too_little: dict[PositiveFloat, str] = dataclasses.field(default_factory=dict)
     sample_seconds: Annotated[float, Field(ge=1, le=600)] = 10
     prompt_seconds: PositiveFloat | None = None  # of the sample that continues; None is 30% of it
 
@@ -33,7 +35,9 @@ class RunConfig:
             raise UserError("A run's stages must hold coarse or soundstorm.")
         if self.codec_recipe and self.codec != DEFAULT_CODEC:
             raise UserError("Set RunConfig.codec or RunConfig.codec_recipe, not both.")
-        if self.encoder_recipe and self.semantic.encoder != SemanticConfig.encoder:
+        if (self.codec_recipe or self.encoder_recipe) and not self.semantic:
+            raise UserError("A run that trains a tokenizer needs RunConfig.semantic = @SemanticConfig().")
+        if self.encoder_recipe and self.semantic and self.semantic.encoder != SemanticConfig.encoder:
             raise UserError("Set SemanticConfig.encoder or RunConfig.encoder_recipe, not both.")
         if self.prompt >= self.sample_seconds:
             raise UserError("RunConfig.prompt_seconds must be less than its sample_seconds.")

@@ -15,6 +15,7 @@ from audiolm_jax.pipeline.pretrain import TokenizerJob, export_tokenizer, pretra
 from audiolm_jax.pipeline.run_config import RunConfig, TokenizerName
 from audiolm_jax.storage import checkpoints, documents
 from audiolm_jax.tokenizers.bucketed_encoder import check_layer
+from audiolm_jax.tokenizers.interfaces import Codec
 from audiolm_jax.tokenizers.registry import load_codec
 
 TokenizerJobs = Mapping[TokenizerName, tuple[TokenizerJob, str]]
@@ -25,8 +26,9 @@ class RunTokenizers:
     def __init__(self, out: Path, config: RunConfig, jobs: TokenizerJobs) -> None:
         self._out, self._config, self._jobs = out.absolute(), config, jobs
         self.codec = str(self._out / "codec") if "codec" in jobs else config.codec
-        encoder = str(self._out / "encoder") if "encoder" in jobs else config.semantic.encoder
-        self.semantic = dataclasses.replace(config.semantic, encoder=encoder)
+        self.semantic = config.semantic
+        if self.semantic and "encoder" in jobs:
+            self.semantic = dataclasses.replace(self.semantic, encoder=str(self._out / "encoder"))
         self.settings: dict[str, Any] = {
             name: documents.to_json(job.model.stored)
             | job.trainer.identity
@@ -49,7 +51,9 @@ class RunTokenizers:
         levels = codec.network.levels if isinstance(codec, SoundStreamTraining) else codec.levels
         if config.levels > levels:
             raise UserError(f"RunConfig.levels is {config.levels}, and the codec has 1 to {levels} levels.")
-        if encoder:
+        if isinstance(codec, Codec) and not config.semantic:
+            codec.require_semantic()
+        if encoder and config.semantic:
             check_layer("The encoder", config.semantic.layer, 2 * encoder.network.network.layers)
         return costs.Estimator(seconds, config.semantic, encoder, codec, config.levels)
 

@@ -7,13 +7,13 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import Any, cast
 
 import jax
 from tqdm import tqdm
 
 from audiolm_jax import atomic, hosts
-from audiolm_jax.data import shards
+from audiolm_jax.data import fidelity, shards
 from audiolm_jax.data.corpus import Corpus
 from audiolm_jax.data.recordings import Recording
 from audiolm_jax.data.shards import Encoders, Tokenizers
@@ -21,6 +21,7 @@ from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
 from audiolm_jax.storage import documents, record_writer, records
 from audiolm_jax.storage.records import SegmentList, Shard, StreamName
+from audiolm_jax.tokenizers.interfaces import Codec
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,14 @@ def on_local_devices(jobs: Sequence[ShardJob], tokenizers: Tokenizers, loaded: E
             stopped.set()
 
 
-def _begin(corpus: Corpus, out: Location, planned: Sequence[Shard], encoders: Encoders) -> None:
+def _begin(
+    corpus: Corpus, out: Location, planned: Sequence[Shard], encoders: Encoders, least_fidelity: float
+) -> None:
+    acoustic = encoders["acoustic"]
+    if not (out / "acoustic" / records.STREAM_MANIFEST).exists():
+        fidelity.require(
+            cast(Codec, acoustic.tokenizer), acoustic.levels, corpus.splits["train"], least_fidelity
+        )
     counts = {split: sum(shard.split == split for shard in planned) for split in records.SPLITS}
     record_writer.begin(
         out, records.RecordsManifest(shards.grid_rate_of(encoders), counts, corpus.fingerprint)
@@ -114,10 +122,14 @@ def _finish(corpus: Corpus, out: Location, names: Sequence[StreamName]) -> None:
 
 
 def tokenize(
-    corpus: Corpus, out: Location, tokenizers: Tokenizers, runner: Runner = on_local_devices
+    corpus: Corpus,
+    out: Location,
+    tokenizers: Tokenizers,
+    runner: Runner = on_local_devices,
+    least_fidelity: float = fidelity.LEAST,
 ) -> None:
     encoders, planned = tokenizers.load(), shards.plan(corpus)
-    hosts.on_first(lambda: _begin(corpus, out, list(planned), encoders))
+    hosts.on_first(lambda: _begin(corpus, out, list(planned), encoders, least_fidelity))
     hosts.require_shared(out)
     finished = {name: record_writer.finished_shards(out, name, planned) for name in encoders}
     jobs = [

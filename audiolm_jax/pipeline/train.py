@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audiolm_jax import runtime
+from audiolm_jax import hosts, runtime
 from audiolm_jax.data import loader, statistics
 from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
@@ -17,7 +17,7 @@ from audiolm_jax.models.spec import Spec
 from audiolm_jax.models.stage import StageSpec
 from audiolm_jax.models.stored import read_spec
 from audiolm_jax.paths import Location
-from audiolm_jax.pipeline import model_dirs, paper, training_samples
+from audiolm_jax.pipeline import model_dirs, paper, training_samples, verdicts
 from audiolm_jax.pipeline.train_job import TrainJob
 from audiolm_jax.storage import checkpoints, documents
 from audiolm_jax.storage.records import Records, Split
@@ -53,7 +53,11 @@ def _warm_start(path: Location, spec: Spec) -> Mapping[str, Any]:
     checkpoint = checkpoints.find(path)
     stored = stored_spec(checkpoint)
     # The crop and the ways of training and decoding may change; the tokens and the weights' shapes may not.
-    free = {"dtype", "z_loss", "mean_duration", "passes"} & vars(stored).keys() & vars(spec).keys()
+    free = (
+        {"dtype", "z_loss", "mean_duration", "token_dropout", "passes"}
+        & vars(stored).keys()
+        & vars(spec).keys()
+    )
     alike = dataclasses.replace(
         spec,
         tokens=dataclasses.replace(spec.tokens, frames=stored.tokens.frames),
@@ -152,3 +156,5 @@ def train(job: TrainJob, config_text: str) -> None:
         log.info("Unlike the paper: %s.", "; ".join(departures))
 
     trainer.train(problem, settings, job.model_dir, on_start)
+    if hosts.is_first():
+        verdicts.on_stage(job.model.name, job.model_dir)

@@ -47,7 +47,10 @@ class StageConfig:
     coarse_levels: PositiveInt = 4
     acoustic_only: bool = False  # a coarse stage that is given no semantic tokens
     crop_seconds: PositiveFloat | None = None  # None is the papers': 30, 10, 3 or 30
-    code_vectors: bool = False  # make the embeddings and heads projections of the tokenizers' own vectors
+    code_vectors: bool = False  # make the embeddings and heads functions of the tokenizers' own vectors
+    token_dropout: Annotated[float, Field(ge=0, lt=1)] = (
+        0.0  # the share of earlier targets hidden in training
+    )
     z_loss: NonNegativeFloat = 1e-4
     dtype: runtime.ComputeType | None = None  # None is the machine's fastest, chosen when a run starts
 
@@ -56,6 +59,8 @@ class StageConfig:
             raise UserError("The settings mix SoundStorm with another stage. Give one model file.")
         if self.acoustic_only and self.name != "coarse":
             raise UserError(f"Only a coarse stage can be acoustic_only, and this is the {self.name} one.")
+        if self.soundstorm and self.token_dropout:
+            raise UserError("SoundStorm hides tokens by itself, so it takes no token_dropout.")
         if self.soundstorm and (self.layout, self.coarse_levels) != (
             StageConfig.layout,
             StageConfig.coarse_levels,
@@ -80,7 +85,7 @@ class StageConfig:
         shared = tokens, self.network, self.dtype or dtype, self.z_loss
         if storm := self.soundstorm:
             return SoundStormSpec(*shared, flat=storm.flat, kernel=storm.kernel, passes=storm.passes)
-        return StageSpec(*shared)
+        return StageSpec(*shared, token_dropout=self.token_dropout)
 
     def spec_without_records(self, streams: Mapping[StreamName, Stream], dtype: runtime.ComputeType) -> Spec:
         grid_rate = min(stream.frame_rate for stream in streams.values())

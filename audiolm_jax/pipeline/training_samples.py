@@ -34,7 +34,7 @@ def _generated(stage: Any, records: Records) -> dict[str, Codes]:
         given = given[: max(1, timegrid.convert(len(true), 1, tokens.source_per_frame))]
         requests.append(Request(given, true[:0], len(true), seed=0))
         clips[f"recorded/{row}"] = true
-    settings = {tokens.stage: sampling.Settings(sampling.TEMPERATURES[tokens.stage], 0, 1.0)}
+    settings = {tokens.stage: sampling.Settings(**vars(sampling.usual(stage.spec)))}
     results = cascade([decoder_of(stage)], requests, settings)
     return clips | {f"generated/{row}": codes for row, (_, codes) in enumerate(results)}
 

@@ -22,6 +22,7 @@ class Sampling:
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)]  # 0 takes the likeliest token
     top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0  # 0 keeps all
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    spread: Annotated[float, Field(ge=0, le=1)] = 1.0  # of a code around the mean; 1 leaves it as drawn
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +15,7 @@ from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
 
 _PREFIX, _COMMITTED = "checkpoint", "commit_success.txt"
-_READERS = "readers"
+_READERS, _HELD_OUT = "readers", "held_out"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,22 @@ class Description:
 
 
 @dataclasses.dataclass(frozen=True)
+class HeldOut:
+    """A stage's nats a held-out token."""
+
+    FORMAT: ClassVar[str] = "held-out-loss"
+    VERSION: ClassVar[int] = 1
+
+    loss: float
+    unigram_loss: float
+    tokens: int
+
+    def replaces(self, earlier: HeldOut | None) -> bool:
+        """As the best. A loss over other tokens does not compare, so the later one stands."""
+        return earlier is None or earlier.tokens != self.tokens or self.loss <= earlier.loss
+
+
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A finished checkpoint. Reading one changes nothing in its directory."""
 
@@ -37,6 +53,11 @@ class Checkpoint:
 
     def description(self) -> Description:
         return documents.read(self.path / "description" / "metadata", Description)
+
+    def held_out(self) -> HeldOut | None:
+        """Only a stage has it, and only at a step that was evaluated."""
+        folder = self.path / _HELD_OUT
+        return documents.read(folder / "metadata", HeldOut) if folder.exists() else None
 
     def require_same(self, description: Description) -> None:
         """Refuses to go on as a run that would not have led here. The tokenizers may have moved."""
@@ -74,20 +95,35 @@ def _at(path: Location) -> Checkpoint | None:
     return Checkpoint(path, int(match[1])) if match and finished else None
 
 
-def latest(model_dir: Location) -> Checkpoint | None:
+def _newest_first(model_dir: Location) -> Iterator[Checkpoint]:
     # With no leading zeros, the longer number is the larger.
     paths = sorted(model_dir.glob(f"{_PREFIX}_*"), key=lambda path: (len(path.name), path.name))
-    return next(filter(None, map(_at, reversed(paths))), None)
+    return filter(None, map(_at, reversed(paths)))
 
 
-def find(path: Location, step: int | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or else that of `step` in it, or else its latest."""
-    found = _at(path) or (latest(path) if step is None else _at(path / f"{_PREFIX}_{step}"))
+def latest(model_dir: Location) -> Checkpoint | None:
+    return next(_newest_first(model_dir), None)
+
+
+def best(model_dir: Location) -> Checkpoint | None:
+    """That with the lowest held-out loss, or the latest if none has one."""
+    chosen, lowest = latest(model_dir), None
+    for checkpoint in reversed(list(_newest_first(model_dir))):
+        if (held_out := checkpoint.held_out()) and held_out.replaces(lowest):
+            chosen, lowest = checkpoint, held_out
+    return chosen
+
+
+def find(
+    path: Location, step: int | None = None, usual: Callable[[Location], Checkpoint | None] = latest
+) -> Checkpoint:
+    """The checkpoint at `path`, or else that of `step` in it, or else the `usual` one."""
+    found = _at(path) or (usual(path) if step is None else _at(path / f"{_PREFIX}_{step}"))
     if found:
         return found
     if not path.exists():
         raise UserError(f"{path} does not exist. Give the MODEL_DIR of a trained stage.")
-    if steps := sorted(kept.step for kept in map(_at, path.glob(f"{_PREFIX}_*")) if kept):
+    if steps := sorted(kept.step for kept in _newest_first(path)):
         raise UserError(f"{path} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}.")
     raise UserError(f"{path} holds no checkpoint. Give the MODEL_DIR of a trained stage.")
 
@@ -100,14 +136,26 @@ def remove_unfinished(model_dir: Location) -> None:
 
 
 class Writer:
-    """Saves in the background. It keeps the last `keep` checkpoints, and every multiple of `keep_period`."""
+    """Saves in the background. It keeps the last `keep`, the best, and every multiple of `keep_period`."""
 
     def __init__(
         self, model_dir: Location, description: Description, keep: int, keep_period: int | None
     ) -> None:
-        options = ocp.CheckpointManagerOptions(step_prefix=_PREFIX, max_to_keep=keep, keep_period=keep_period)
+        self._keep, self._keep_period, so_far = keep, keep_period, best(model_dir)
+        self._lowest = so_far.held_out() if so_far else None
+        self._best_step = so_far.step if so_far and self._lowest else None
+        options = ocp.CheckpointManagerOptions(step_prefix=_PREFIX, preservation_policy=self)
         self._manager = ocp.CheckpointManager(resolved(model_dir), options=options)
         self._description = documents.to_json(description)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks at each save, oldest first, and deletes the others once that save is finished."""
+        period, steps = self._keep_period, [each.step for each in checkpoints]
+        kept = {*steps[-self._keep :], self._best_step}
+        return [step in kept or bool(period and step % period == 0) for step in steps]
+
+    def would_be_best(self, held_out: HeldOut | None) -> bool:
+        return held_out is not None and held_out.replaces(self._lowest)
 
     def save(
         self,
@@ -115,6 +163,7 @@ class Writer:
         weights: Mapping[str, jax.Array],
         optimizer: Mapping[str, jax.Array],
         readers: Sequence[bytes] = (),
+        held_out: HeldOut | None = None,
     ) -> None:
         items = {
             "weights": ocp.args.StandardSave(weights),
@@ -124,6 +173,10 @@ class Writer:
         if readers and all(readers):
             states = {str(index): np.frombuffer(state, np.uint8) for index, state in enumerate(readers)}
             items[_READERS] = ocp.args.StandardSave(states)
+        if held_out:
+            items[_HELD_OUT] = ocp.args.JsonSave(documents.to_json(held_out))
+        if self.would_be_best(held_out):
+            self._best_step, self._lowest = step, held_out
         self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     def close(self) -> None:

@@ -40,6 +40,7 @@ class Stream:
     levels: int
     size: int  # codes a level
     fingerprint: str
+    of_codec: bool = False  # semantic tokens that are the codec's own first level
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Codec(Tokenizer):
     levels: int
     codebook_size: int
     caveats: tuple[str, ...] = ()  # how it is unlike SoundStream, where that changes what a table means
+    is_semantic: bool = False  # whether its first level was trained to hold what is said
 
     @abc.abstractmethod
     def encode(self, wave: Wave, levels: int | None = None) -> Codes:
@@ -74,6 +75,13 @@ class Codec(Tokenizer):
     def check_levels(self, levels: int) -> None:
         if not 1 <= levels <= self.levels:
             raise UserError(f"{self.name} has 1 to {self.levels} levels, not {levels}.")
+
+    def require_semantic(self) -> None:
+        if not self.is_semantic:
+            raise UserError(
+                f"The first level of {self.name} was not trained to be semantic. Give tokenize a --semantic "
+                "from fit-semantic, or give run --gin.RunConfig.semantic='@SemanticConfig()'."
+            )
 
     def checked_codes(self, codes: Codes) -> Codes:
         codes = np.asarray(codes)

@@ -104,6 +104,7 @@ class _Network(nnx.Module):
 
 class Mimi(CausalCodec):
     caveats = ("Mimi's first level is trained to be semantic, so its codes are not purely acoustic",)
+    is_semantic = True
 
     def __init__(self, source: Pretrained) -> None:
         source.require(

@@ -32,7 +32,7 @@ class OptimizerConfig:
 
 
 def learning_rate(config: OptimizerConfig, train_steps: int) -> Callable[[Array], Array]:
-    """The product of the named factors. All but `cosine_to_tenth` are t5x's."""
+    """The product of the named factors. All but the two that end at `train_steps` are t5x's."""
     warmup = config.warmup_steps
 
     def cosine(step: Array, period: int, repeat: bool) -> Array:
@@ -53,6 +53,7 @@ def learning_rate(config: OptimizerConfig, train_steps: int) -> Callable[[Array]
         "decay_every": lambda step: config.decay_factor ** (step // config.steps_per_decay),
         "cosine_decay": lambda step: cosine(step, config.steps_per_cycle, repeat=True),
         "cosine_to_tenth": lambda step: 0.1 + 0.9 * cosine(step, train_steps - warmup, repeat=False),
+        "linear_to_zero": lambda step: jnp.clip((train_steps - step) / max(train_steps - warmup, 1), 0, 1),
     }
     names = [name.strip() for name in config.factors.split("*")]
     for name in names:

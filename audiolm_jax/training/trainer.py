@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from audiolm_jax.audio import Clip
 from audiolm_jax.data.loader import Feed
 from audiolm_jax.errors import UserError
 from audiolm_jax.exits import PreemptedTogether
+from audiolm_jax.models.losses import Metrics
 from audiolm_jax.paths import Location
 from audiolm_jax.storage import checkpoints, documents, lease
 from audiolm_jax.training import boards, host_rows, logs, memory, stopping
@@ -34,7 +36,9 @@ class Problem:
     given_weights: Callable[[], Mapping[str, Any]]  # those that a new run does not draw at random
     feed: Feed
     held_out: Sequence[Batch]  # whole batches, the same on every host
-    baselines: Mapping[str, float]  # logged beside the held-out metrics
+    baselines: Mapping[
+        str, float
+    ]  # logged beside the held-out metrics. With `unigram_loss`, the best step is kept
     flops_per_example: Callable[[int], float]  # at a step
     sample: Callable[[Mapping[str, Any]], Mapping[str, Clip]] | None = None  # from weights on the host
     forms: tuple[memory.Form, ...] = ()  # to choose from by memory, where microbatches change no result
@@ -98,7 +102,7 @@ class _Loop:
             )
         return in_a_row
 
-    def _evaluate(self, state: TrainState, last: bool) -> dict[str, float]:
+    def _evaluate(self, state: TrainState, last: bool) -> Metrics:
         """Gives way to SIGTERM, unless the run is at its end anyway."""
         metrics = []
         for batch in self.problem.held_out:
@@ -107,8 +111,14 @@ class _Loop:
             own_rows = {name: x[list(self._share.rows)] for name, x in batch.items()}
             metrics.append(jax.device_get(self.steps.evaluate(state.weights, self._on_devices(own_rows))))
             self.still_alive()
-        values = {**logs.means(logs.summed(metrics)), **self.problem.baselines} if metrics else {}
-        return {f"eval/{name}": value for name, value in values.items()}
+        return logs.summed(metrics) if metrics else {}
+
+    def _scores(self, sums: Metrics) -> tuple[dict[str, float], checkpoints.HeldOut | None]:
+        """For the log, and for ranking checkpoints. A tokenizer's losses do not rank: its targets move."""
+        values, held_out = {**logs.means(sums), **self.problem.baselines} if sums else {}, None
+        if "unigram_loss" in values and math.isfinite(values["loss"]):
+            held_out = checkpoints.HeldOut(values["loss"], values["unigram_loss"], int(sums["loss"].weight))
+        return {f"eval/{name}": value for name, value in values.items()}, held_out
 
     def _values(self, outcomes: Sequence[Outcome], step: int) -> dict[str, float]:
         sums, skipped = logs.summed(outcome.metrics for outcome in outcomes), int(outcomes[-1].skipped.in_all)
@@ -124,10 +134,11 @@ class _Loop:
             ),
         }
 
-    def _save(self, state: TrainState, step: int) -> None:
+    def _save(self, state: TrainState, step: int, held_out: checkpoints.HeldOut | None) -> None:
         if self.run_log:
             self.run_log.flush()
-        self.writer.save(step, state.weights, _beside_weights(state), hosts.gather(self.problem.feed.state()))
+        readers = hosts.gather(self.problem.feed.state())
+        self.writer.save(step, state.weights, _beside_weights(state), readers, held_out)
 
     def _sample(self, state: TrainState, step: int) -> None:
         if self.problem.sample:
@@ -162,13 +173,14 @@ class _Loop:
             if not (stop or evaluate or sample or save_due or step % config.log_period == 0):
                 continue
             healthy = not self._check(outcome, step)
-            values = self._values(unlogged, step) | (self._evaluate(state, last) if evaluate else {})
+            values = self._values(unlogged, step)
+            scores, held_out = self._scores(self._evaluate(state, last) if evaluate else {})
             if self.run_log:
-                self.run_log.write(step, values)
+                self.run_log.write(step, values | scores)
             stop = stop or self.told_to_stop()
             # Weights that may have diverged must not push the good checkpoints out.
-            if last or stop or (save_due and healthy):
-                self._save(state, step)
+            if last or stop or (healthy and (save_due or self.writer.would_be_best(held_out))):
+                self._save(state, step, held_out)
                 save_due = False
             if stop and not last:
                 raise PreemptedTogether(f"Stopped on SIGTERM, with step {step} saved.")

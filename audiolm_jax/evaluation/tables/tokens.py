@@ -18,6 +18,7 @@ from audiolm_jax.evaluation.sheet import Sheet
 from audiolm_jax.evaluation.sources import DataSettings, built_in, open_source
 from audiolm_jax.evaluation.subject import Subject
 from audiolm_jax.evaluation.utterances import Rule, Utterance, by_key
+from audiolm_jax.generation.parts import tokenizers_of
 from audiolm_jax.paths import Location
 from audiolm_jax.storage.documents import TypedLocation
 from audiolm_jax.storage.pretrained import Pretrained
@@ -98,7 +99,8 @@ def _decoded_rows(
 def fill(subject: Subject, settings: Settings, out: Location) -> Sheet:
     extras.require("eval", "ViSQOL", "visqol")
     engine, work = subject.engine, subject.work
-    if (settings.layers or settings.clusters or settings.decoder) and "semantic" not in engine.streams:
+    clustered = "semantic" in tokenizers_of(engine.parts.specs)
+    if (settings.layers or settings.clusters or settings.decoder) and not clustered:
         raise UserError("The bundle has no semantic tokenizer to sweep or to decode.")
     decoder = settings.decoder and SemanticCodec(
         Pretrained(settings.decoder), engine.parts.semantic_tokenizer
@@ -133,7 +135,7 @@ def fill(subject: Subject, settings: Settings, out: Location) -> Sheet:
         sheet.departures.append("the built-in items are whole words that differ in a vowel")
     sheet.credit(subject, [])
 
-    if "semantic" in engine.streams:
+    if clustered:
         for key, label, each in _semantic(subject, settings, test, out, sheet):
             with sheet.row(key, label) as cells:
                 assert each.vectors is not None
