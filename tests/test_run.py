@@ -44,6 +44,7 @@ def command(clip, encoder_dir, codec_dir):
         "RunConfig.stages": STAGES,
         "RunConfig.levels": 6,
         "RunConfig.least_fidelity": 0,
+        "RunConfig.too_little": {},
         "RunConfig.sample_seconds": 2,
         "StageConfig.crop_seconds": 2,
         "TRAIN_STEPS": STEPS,
