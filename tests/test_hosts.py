@@ -125,7 +125,8 @@ def test_its_checkpoint_goes_on_with_two_hosts_through_a_sigterm_then_on_one_dev
     execute(command(model_dir, 14))
     assert_like_one_device(model_dir, one_device, 14)
     execute(["export", str(many_hosts[0]), f"--out={tmp_path / 'bundle'}"])
-    np.testing.assert_equal(weights_of(Parts(tmp_path / "bundle").stage("coarse")), weights(many_hosts[0]))
+    best = checkpoints.best(many_hosts[0]).read("weights")
+    np.testing.assert_equal(weights_of(Parts(tmp_path / "bundle").stage("coarse")), best)
 
 
 @pytest.mark.slow

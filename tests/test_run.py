@@ -134,7 +134,8 @@ def test_a_bundle_with_both_defaults_to_soundstorm(model):
         for x in (None, "soundstorm", "autoregressive")
     )
     assert [np.array_equal(default, codes) for codes in each] == [True, False]
-    assert not np.array_equal(default, model.generate(seconds=1, temperature=(0, 3), passes=1).codes)
+    many, one = (model.generate(seconds=1, temperature=(0, 3), spread=1, passes=n).codes for n in (None, 1))
+    assert not np.array_equal(many, one)
 
 
 @EITHER
@@ -182,6 +183,7 @@ def test_a_rerun_does_only_what_is_left(command, out, tmp_path, caplog):
             execute([*command, f"--out={copy}", flag])
     assert files(copy) == before
 
+    caplog.clear()
     with caplog.at_level(logging.INFO, "audiolm_jax"):
         execute([*command, f"--out={copy}", f"--gin.fine/TRAIN_STEPS={STEPS + 1}"])
     assert [line[:20].strip() for line in caplog.messages[0].splitlines()[1:]] == [

@@ -71,7 +71,7 @@ class Engine:
         if clustered:
             return [tokens[:, None] for tokens in tokenizer.encode_batch(waves)]
         encoded = tokenizer.encode_batch(waves, self.most_levels)  # one compilation for both streams
-        return [codes[:, : self.streams[stream].levels] for codes in encoded]
+        return [codes[:, :1] for codes in encoded] if stream == "semantic" else encoded
 
     def run(
         self, stages: Sequence[StageName], requests: Sequence[Request], settings: Settings
