@@ -8,6 +8,7 @@ from audiolm_jax.models.layout import END, Example, TokenLayout, runs
 from audiolm_jax.storage.records import read_tokens
 
 SAMPLE = 4096  # training examples that are enough to count
+NEXT_TO_NOTHING = 1  # percent of a unigram model's loss that a stage saves
 _SEGMENTS = 256
 
 

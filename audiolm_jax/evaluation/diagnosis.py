@@ -22,7 +22,6 @@ from audiolm_jax.training import logs
 
 Tokens = Mapping[StreamName, Codes]
 _PROMPT_SHARE = 3  # a stage with no conditioning goes on from the clip's first third
-_NEXT_TO_NOTHING = 1  # percent
 
 _metrics = jax.jit(lambda model, batch: model.loss(batch, None)[1])
 
@@ -105,7 +104,7 @@ def as_text(losses: Mapping[StageName, StageLoss], files: Mapping[str, str]) -> 
         for name, x in losses.items()
     ]
     name = weakest(losses)
-    if losses[name].percent_saved > _NEXT_TO_NOTHING:
+    if losses[name].percent_saved > statistics.NEXT_TO_NOTHING:
         verdict = "It beats its unigram model, but by the least. That is usual for the last levels."
     else:
         verdict = "It hardly beats its unigram model: it is untrained or overfitted, or the clip is foreign."

@@ -48,9 +48,7 @@ class StageConfig:
     acoustic_only: bool = False  # a coarse stage that is given no semantic tokens
     crop_seconds: PositiveFloat | None = None  # None is the papers': 30, 10, 3 or 30
     code_vectors: bool = False  # make the embeddings and heads functions of the tokenizers' own vectors
-    token_dropout: Annotated[float, Field(ge=0, lt=1)] = (
-        0.0  # the share of earlier targets hidden in training
-    )
+    token_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the earlier targets
     z_loss: NonNegativeFloat = 1e-4
     dtype: runtime.ComputeType | None = None  # None is the machine's fastest, chosen when a run starts
 

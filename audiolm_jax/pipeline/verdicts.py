@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Mapping
 
+from audiolm_jax.data import statistics
 from audiolm_jax.paths import Location
 from audiolm_jax.storage import checkpoints
 
 log = logging.getLogger(__name__)
-
-_LEAST_GAIN = 0.01  # of the unigram model's loss
 
 
 def on_corpus(seconds: float, too_little: Mapping[float, str]) -> None:
@@ -34,7 +33,7 @@ def on_stage(name: str, model_dir: Location) -> None:
     )
     if best != last:
         text += f" That is at step {best.step:,}: it was worse by step {last.step:,}."
-    if gain < _LEAST_GAIN:
+    if 100 * gain < statistics.NEXT_TO_NOTHING:
         log.warning("%s Expect noise from it. It needs more audio or more steps.", text)
     else:
         log.info("%s", text)

@@ -107,8 +107,9 @@ def latest(model_dir: Location) -> Checkpoint | None:
 
 def best(model_dir: Location) -> Checkpoint | None:
     """That with the lowest held-out loss, or the latest if none has one."""
-    chosen, lowest = latest(model_dir), None
-    for checkpoint in reversed(list(_newest_first(model_dir))):
+    finished = list(_newest_first(model_dir))
+    chosen, lowest = finished[0] if finished else None, None
+    for checkpoint in reversed(finished):
         if (held_out := checkpoint.held_out()) and held_out.replaces(lowest):
             chosen, lowest = checkpoint, held_out
     return chosen

@@ -36,9 +36,8 @@ class Problem:
     given_weights: Callable[[], Mapping[str, Any]]  # those that a new run does not draw at random
     feed: Feed
     held_out: Sequence[Batch]  # whole batches, the same on every host
-    baselines: Mapping[
-        str, float
-    ]  # logged beside the held-out metrics. With `unigram_loss`, the best step is kept
+    # Logged beside the held-out metrics. With `unigram_loss` among them, the best step is kept.
+    baselines: Mapping[str, float]
     flops_per_example: Callable[[int], float]  # at a step
     sample: Callable[[Mapping[str, Any]], Mapping[str, Clip]] | None = None  # from weights on the host
     forms: tuple[memory.Form, ...] = ()  # to choose from by memory, where microbatches change no result
