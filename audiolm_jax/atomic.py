@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all. Their drafts are always on a local disk."""
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -9,9 +10,9 @@ from pathlib import Path
 
 from audiolm_jax import files
 from audiolm_jax.errors import UserError
-from audiolm_jax.paths import Location, in_bucket
+from audiolm_jax.paths import Location, in_bucket, resolved
 
-_UPLOADING = ".partial"  # marks a folder in a bucket that a rerun may clear
+_FILLING = ".partial"  # marks a folder that is being filled file by file, and that a rerun may clear
 
 
 @contextlib.contextmanager
@@ -31,13 +32,13 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def half_uploaded(folder: Location) -> bool:
-    return in_bucket(folder) and (folder / _UPLOADING).exists()
+def half_filled(folder: Location) -> bool:
+    return (folder / _FILLING).exists()
 
 
 def require_vacant(folder: Location) -> None:
     """Refuses a path that holds anything but hidden files."""
-    if not folder.exists() or half_uploaded(folder):
+    if not folder.exists() or half_filled(folder):
         return
     if not folder.is_dir() or any(folder.glob("[!.]*")):
         raise UserError(f"{folder} already exists and is not an empty folder. Remove it or choose another.")
@@ -58,31 +59,52 @@ def new_file(path: Location) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def _upload_folder(draft: Path, folder: Location) -> None:
-    """A bucket cannot rename a folder. Readers open the manifest at its top first, so that goes last."""
-    if half_uploaded(folder):
-        files.remove_folder(folder)
-    write_text(folder / _UPLOADING, "")
-    for name in sorted(files.listing(draft), key=lambda name: name.endswith(".json") and "/" not in name):
-        files.upload(draft / name, folder / name)
-    (folder / _UPLOADING).unlink()
+def _fill(folder: Location, draft: Path) -> None:
+    """Where no rename will do: in a bucket, or in a folder that exists, and may be a mount or hold dot files.
+
+    Readers open the manifest at its top first, so that goes last.
+    """
+    names = sorted(files.listing(draft), key=lambda name: name.endswith(".json") and "/" not in name)
+    if half_filled(folder):
+        for name in reversed(json.loads((folder / _FILLING).read_bytes())):
+            (folder / name).unlink(missing_ok=True)
+    write_text(folder / _FILLING, json.dumps(names))
+    for name in names:
+        if in_bucket(folder):
+            files.upload(draft / name, folder / name)
+        else:
+            with new_file(folder / name) as file:
+                shutil.move(draft / name, file)
+    (folder / _FILLING).unlink()
+
+
+def _swap(folder: Path, draft: Path) -> None:
+    """The old one stays whole until the new one is."""
+    old = draft.with_suffix(".old")
+    shutil.rmtree(old, ignore_errors=True)
+    for file in filter(Path.is_file, draft.rglob("*")):
+        _flush(file)
+    if folder.exists():
+        folder.rename(old)
+    draft.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def new_folder(path: Location) -> Iterator[Path]:
-    """Yields an empty draft that becomes `path` if the block succeeds."""
-    require_vacant(path)
+def new_folder(path: Location, replace: bool = False) -> Iterator[Path]:
+    """Yields an empty draft that becomes `path` if the block succeeds. Only a local one can be replaced."""
+    if not replace:
+        require_vacant(path)
+    path = resolved(path)
     with _draft_of(path) as draft:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
             yield draft
-            if in_bucket(path):
-                _upload_folder(draft, path)
+            if in_bucket(path) or (path.exists() and not replace):
+                _fill(path, draft)
             else:
-                for file in filter(Path.is_file, draft.rglob("*")):
-                    _flush(file)
-                draft.replace(path)
+                _swap(Path(path), draft)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -69,6 +69,13 @@ def remove_folder(folder: Location) -> None:
         shutil.rmtree(folder)
 
 
+def move_folder(folder: Location, target: Location) -> None:
+    if in_bucket(folder):
+        _bucket_system().mv(str(folder), str(target), recursive=True)
+    else:
+        Path(folder).rename(target)
+
+
 def local_copy(path: Location) -> Path:
     """A local file itself. An object is fetched into the user's cache, once for each content."""
     if not in_bucket(path):

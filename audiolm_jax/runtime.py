@@ -3,6 +3,7 @@
 import functools
 import re
 import timeit
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +46,8 @@ def peak_flops() -> float:
 
 def enable_compilation_cache() -> None:
     """Keeps compiled programs between processes, unless the user has set up JAX's cache already."""
+    # A kill or a full disk can cut an entry short. That program is then compiled, and nothing else follows.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(paths.cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -30,5 +30,5 @@ def write(root: Location, seconds: Sequence[int], shards: int = 1, seed: int = 0
                 rng.integers(stream.size, size=(int(n * stream.frame_rate), stream.levels)) for n in seconds
             ]
             record_writer.write_tokens(root, name, shard, ids, tokens)
-    record_writer.finish(root, list(STREAMS_USED))
+    record_writer.finish(root, list(STREAMS_USED), {})
     return root

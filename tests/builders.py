@@ -25,6 +25,7 @@ from audiolm_jax.tokenizers.registry import load_codec
 from audiolm_jax.tokenizers.semantic import load_semantic
 
 ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored"
 VARIANTS = [(stage, layout) for stage in AUTOREGRESSIVE for layout in ("paper", "aligned")]
 
 SMALLEST = [
@@ -249,7 +250,7 @@ def put_stages(bundle, models):
         stages[name] = bundles.BundledStage(
             documents.to_json(model.spec), 0, fingerprint, bundles.Sampling(1), []
         )
-    documents.write(path, bundles.BundleManifest(stages))
+    bundles.write_manifest(bundle, stages)
     return bundle
 
 

@@ -129,6 +129,9 @@ class Storage:
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
         return web.Response(status=206, body=content[start:stop], headers=headers)
 
+    async def move(self, request):
+        return self.store(request.match_info["to"], self.objects.pop(request.match_info["name"])[0], {})
+
     async def upload(self, request):
         query, body = request.query, await request.read()
         if "upload_id" in query:
@@ -167,6 +170,7 @@ async def _serve(delay):
     root = "/storage/v1/b/{bucket}"
     app.router.add_get(root, storage.bucket)
     app.router.add_get(root + "/o", storage.listing)
+    app.router.add_post(root + "/o/{name:.+}/moveTo/o/{to:.+}", storage.move)
     app.router.add_route("*", root + "/o/{name:.+}", storage.object)
     app.router.add_get("/download" + root + "/o/{name:.+}", storage.object)
     app.router.add_route("*", "/upload" + root + "/o", storage.upload)

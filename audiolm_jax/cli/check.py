@@ -6,6 +6,8 @@ import logging
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import location
 
+EXAMPLE = "check --platform tpu --devices 16 --writable gs://my-bucket/models"
+
 log = logging.getLogger(__name__)
 
 

@@ -7,6 +7,8 @@ import json
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import location
 
+EXAMPLE = "detect bundle a.wav b.mp3"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=location, metavar="BUNDLE")

@@ -8,6 +8,8 @@ from audiolm_jax.cli import sampling_flags
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.paths import location, resolved
 
+EXAMPLE = "diagnose bundle a.wav"
+
 _LONGEST_SECONDS = 30
 
 

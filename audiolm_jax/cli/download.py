@@ -4,6 +4,8 @@ import argparse
 
 from audiolm_jax.paths import location
 
+EXAMPLE = "download librispeech/dev-clean --out corpora"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

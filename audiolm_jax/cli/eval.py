@@ -10,10 +10,12 @@ from audiolm_jax.errors import validated
 from audiolm_jax.evaluation import tables
 from audiolm_jax.paths import location
 
+EXAMPLE = "eval bundle --table asr --audio my_speech --held-out"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=location, metavar="BUNDLE")
-    parser.add_argument("--table", choices=tables.NAMES, required=True)
+    parser.add_argument("--table", required=True, help=", ".join(tables.NAMES))
     parser.add_argument("--out", type=location, metavar="DIR", help="default: BUNDLE-eval")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--seed", type=int, default=0, help="of the first sample; default: 0")

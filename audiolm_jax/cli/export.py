@@ -4,6 +4,8 @@ import argparse
 
 from audiolm_jax.paths import location
 
+EXAMPLE = "export models/semantic models/coarse models/fine --out bundle"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

@@ -6,6 +6,8 @@ from audiolm_jax.cli import corpus_flags
 from audiolm_jax.errors import validated
 from audiolm_jax.paths import location
 
+EXAMPLE = "fit-semantic --audio my_speech --out semantic"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     corpus_flags.add_flags(parser)

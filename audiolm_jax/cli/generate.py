@@ -8,6 +8,8 @@ from audiolm_jax.cli import sampling_flags
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import location, resolved
 
+EXAMPLE = "generate bundle --prompt a.wav --prompt-seconds 3 --seconds 7 --out b.wav"
+
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +37,8 @@ def execute(flags: argparse.Namespace) -> None:
     outs = [flags.out] if count == 1 else [flags.out.with_stem(f"{flags.out.stem}_{n}") for n in range(count)]
     if overwritten := set(map(resolved, outs)) & set(map(resolved, prompts + sources)):
         raise UserError(f"The output would overwrite the input {min(overwritten)}. Choose another --out.")
+    for out in outs:
+        audio.require_replaceable(out)
     clips = load(flags.bundle).generate(
         flags.prompt,
         flags.seconds,

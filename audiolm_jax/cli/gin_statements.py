@@ -10,7 +10,7 @@ from typing import Any
 import gin
 from gin import config_parser
 
-from audiolm_jax import paths
+from audiolm_jax import paths, text_files
 from audiolm_jax.cli import configurables, gin_flags
 from audiolm_jax.errors import UserError, suggestion
 from audiolm_jax.paths import Location
@@ -73,8 +73,7 @@ class Reader:
         path = self._find(name, folders)
         if path in including:
             raise UserError(f"{path} includes itself.")
-        text = path.read_bytes().decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-        return list(self._parse(text, str(path), (*including, path)))
+        return list(self._parse(text_files.read(path), str(path), (*including, path)))
 
     def _parse(self, text: str, origin: str, including: tuple[Location, ...]) -> Iterator[Binding]:
         try:

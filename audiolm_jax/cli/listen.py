@@ -9,9 +9,9 @@ from audiolm_jax.cli import corpus_flags, sampling_flags
 from audiolm_jax.errors import validated
 from audiolm_jax.paths import location
 
-log = logging.getLogger(__name__)
+EXAMPLE = "listen bundle other_bundle"
 
-_LEASE_SECONDS = 10
+log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def execute(flags: argparse.Namespace) -> None:
         subjects = [Subject(x, evaluate.work_in(out), **sampling_flags.given(flags)) for x in bundles]
         settings = validated("setting", trials.Settings, vars(flags))
         evaluate.require_own(out, folder.name)
-        with evaluate.held(out):
+        with lease.held_by_all(out):
             trials.prepare(subjects, settings, folder)
-        with lease.held(folder, _LEASE_SECONDS):
+        with lease.held(folder, lease.SHORT_TERM):
             serving = server.server(folder, port)
             log.info("Open http://%s:%d/ to listen. Ctrl-C ends with the result.", server.HOST, serving.port)
             serving.serve_forever()

@@ -5,10 +5,9 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from audiolm_jax import exits
 from audiolm_jax.cli import (
@@ -28,7 +27,7 @@ from audiolm_jax.cli import (
     tokenize,
     train,
 )
-from audiolm_jax.errors import UserError
+from audiolm_jax.errors import UserError, suggestion
 
 _COMMANDS = {
     "run": run,
@@ -58,14 +57,39 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(self.format(record), sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="audiolm", description="Train and sample AudioLM.", allow_abbrev=False
-    )
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, example: str, **options: Any) -> None:
+        super().__init__(
+            epilog=f"example:\n  audiolm {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            suggest_on_error=True,
+            **options,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        cause = sys.exception()  # argparse hides what a flag's type has to say
+        if isinstance(cause, argparse.ArgumentError) and isinstance(cause.__context__, UserError):
+            raise UserError(f"{cause.argument_name}: {cause.__context__}")
+        raise UserError(f"{message[0].upper()}{message[1:].rstrip('.')}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A misspelt flag is the likelier cause of a missing one, so it is named first."""
+        known = self._option_string_actions
+        for typed in (x.partition("=")[0] for x in args or () if x.startswith("--") and not self._subparsers):
+            if typed not in known and typed != "--":
+                raise UserError(
+                    f"{self.prog} has no flag {typed}.{suggestion(typed, known) or ' See its --help.'}"
+                )
+        return super().parse_known_args(args, namespace)
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser("run --out runs/demo", prog="audiolm", description="Train and sample AudioLM.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name, help=module.__doc__, description=module.__doc__, example=module.EXAMPLE
         )
         module.add_flags(command)
         command.add_argument(
@@ -76,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
             help="a module to import first, such as one that registers a codec or a seqio task",
         )
         command.set_defaults(execute=module.execute)
-    return parser
+    return parser.parse_args(gin_flags.as_bindings(arguments))
 
 
 def _several_hosts() -> bool:
@@ -93,7 +117,7 @@ def _import_and_execute(flags: argparse.Namespace) -> None:
 
 def execute(arguments: Sequence[str]) -> None:
     """Runs a command in this process. Under a launcher, most commands work on the first host alone."""
-    flags = _parser().parse_args(gin_flags.as_bindings(arguments))
+    flags = parse(arguments)
     if not _several_hosts() or flags.execute is plan.execute:
         _import_and_execute(flags)
         return
@@ -115,6 +139,12 @@ def _on_sigterm(*_: object) -> NoReturn:
     raise exits.Preempted("Stopped on SIGTERM.")
 
 
+def _on_unraisable(event: Any) -> None:
+    """When one of Orbax's reads fails, the others finish into an event loop that has closed."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 def _exit(status: int, message: object, together: bool = False) -> NoReturn:
     print(f"audiolm: {message}", file=sys.stderr, flush=True)
     if _several_hosts() and not together:
@@ -129,6 +159,7 @@ def main() -> None:
     log.addHandler(_AboveProgressBars())
     log.propagate = False
     signal.signal(signal.SIGTERM, _on_sigterm)
+    sys.unraisablehook = _on_unraisable
     try:
         execute(sys.argv[1:])
     except UserError as error:
@@ -142,8 +173,6 @@ def main() -> None:
     except KeyboardInterrupt:
         _exit(130, "Interrupted.")
     except Exception as error:
-        from audiolm_jax import files
+        from audiolm_jax.cli import failures
 
-        if bucket := files.missing_bucket(error):
-            _exit(exits.REFUSED, f"There is no bucket {bucket}. Create it, or check its name.")
-        _exit(exits.CRASHED, error if isinstance(error, files.refusals()) else traceback.format_exc())
+        _exit(*failures.explained(error))

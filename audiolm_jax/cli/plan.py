@@ -10,6 +10,8 @@ from audiolm_jax import slices
 from audiolm_jax.cli import gin_flags, train
 from audiolm_jax.errors import UserError, validated
 
+EXAMPLE = "plan --slice v4-32 --gin_file=recipes/paper_coarse.gin"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--slice", required=True, help="such as v4-32, v5e-16, v5p-32, v6e-16 or h100-8")

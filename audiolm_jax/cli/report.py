@@ -5,6 +5,8 @@ import argparse
 from audiolm_jax import extras
 from audiolm_jax.paths import location
 
+EXAMPLE = "report runs/mine runs/demo --out compare.html"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", type=location, nargs="+", metavar="DIR", help="of run, eval or train")

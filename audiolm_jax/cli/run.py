@@ -7,6 +7,8 @@ from audiolm_jax.cli import corpus_flags, gin_flags
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import local_path, shipped
 
+EXAMPLE = "run --audio my_speech --out runs/mine"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=local_path, required=True, metavar="DIR")

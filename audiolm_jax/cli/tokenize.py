@@ -9,6 +9,8 @@ from audiolm_jax.cli import corpus_flags
 from audiolm_jax.errors import validated
 from audiolm_jax.paths import location
 
+EXAMPLE = "tokenize --audio my_speech --semantic semantic --out records"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     corpus_flags.add_flags(parser)

@@ -7,6 +7,11 @@ from typing import Any
 from audiolm_jax.cli import gin_flags
 from audiolm_jax.errors import UserError
 
+EXAMPLE = (
+    "train --gin_file=models/coarse.gin --gin_file=sizes/tiny.gin --gin_file=runs/pretrain.gin "
+    "--gin.RECORDS_DIR=records --gin.MODEL_DIR=models/coarse --gin.TRAIN_STEPS=1000"
+)
+
 add_flags = gin_flags.add_flags
 
 

@@ -1,9 +1,11 @@
 """Libri-Light's `.item` files: the phones that ABX compares, each with its neighbours and its speaker."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from audiolm_jax import text_files
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
 
@@ -26,9 +28,16 @@ class Item(NamedTuple):
         return slice(max(0, math.ceil(rate * self.onset - 0.5)), max(0, math.floor(rate * self.offset - 0.5)))
 
 
-def _item(line: str) -> Item | None:
+def _fields(line: str) -> list[str]:
+    """Between spaces or, as a spreadsheet saves them, between commas or semicolons."""
+    spaced = line.split()
+    fields = spaced if len(spaced) >= len(Item._fields) else re.findall(r"[^\s,;]+", line)
+    return [field.strip('"') for field in fields]
+
+
+def _item(fields: list[str]) -> Item | None:
     try:
-        file, onset, offset, phone, previous, following, speaker = line.split()
+        file, onset, offset, phone, previous, following, speaker = fields
         return Item(file, float(onset), float(offset), phone, previous, following, speaker)
     except ValueError:
         return None
@@ -37,16 +46,19 @@ def _item(line: str) -> Item | None:
 def read_items(path: Location) -> list[Item]:
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no item file {path}. {_WHERE}")
-    lines = path.read_bytes().decode("utf-8-sig", errors="replace").splitlines()
+    lines = list(map(_fields, text_files.read(path).splitlines()))
+    headers = (at for at, x in enumerate(lines) if [name.lower() for name in x[1:3]] == ["onset", "offset"])
+    first = next(headers, -1) + 1  # what stands above a header is a title
+    first *= not any(map(_item, lines[:first]))
     items: list[Item] = []
-    for number, line in enumerate(lines, start=1):
-        if item := _item(line):
+    for number, fields in enumerate(lines[first:], start=first + 1):
+        if item := _item(fields):
             if not 0 <= item.offset - item.onset <= _LONGEST_SECONDS:
                 raise UserError(
                     f"Line {number} of {path} does not last from 0 to {_LONGEST_SECONDS} seconds."
                 )
             items.append(item)
-        elif line.strip() and (items or any(field[0].isdigit() for field in line.split()[1:3])):
+        elif fields and (first or items or any(field[:1].isdigit() for field in fields[1:3])):
             raise UserError(f"Line {number} of {path} is not of the form: {_HEADER}")
     if not items:
         raise UserError(f"{path} has no lines of the form: {_HEADER}")

@@ -42,5 +42,5 @@ def chosen(names: Sequence[str], url: str | None = None, checksum: str | None = 
     if checksum and not re.fullmatch(r"md5:[0-9a-f]{32}|sha256:[0-9a-f]{64}", checksum.lower()):
         raise UserError(f"--checksum takes md5:HEX or sha256:HEX, not {checksum}.")
     if url and not url.startswith(("http://", "https://")):
-        raise UserError(f"--url must start with http:// or https://, unlike {url}.")
+        raise UserError("--url must start with http:// or https://.")
     return archives

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from audiolm_jax import audio, files
@@ -35,9 +35,26 @@ class Corpus:
         return tensors.fingerprint([[(r.source, r.size) for r in split] for split in self.splits.values()])
 
 
+def _tfds(root: Location, listing: Mapping[str, int]) -> list[Recording] | None:
+    if not {"dataset_info.json", "features.json"} <= listing.keys():
+        return None
+    from audiolm_jax.data import tfds_audio
+
+    return tfds_audio.recordings(str(root))
+
+
+def _maestro(root: Location, listing: Mapping[str, int]) -> list[Recording] | None:
+    tables = [name for name in listing if re.fullmatch(r"([^/]+/)?maestro-v[\d.]+\.csv", name)]
+    return manifests.recordings(root / tables[-1]) if tables else None
+
+
+# Each gives a folder's recordings, from its files' sizes, or None if it is not its kind. Users may add to it.
+LAYOUTS: list[Callable[[Location, Mapping[str, int]], list[Recording] | None]] = [_tfds, _maestro]
+
+
 def _recordings(root: Location, leave_out: Location | None) -> list[Recording]:
     if not root.exists():
-        raise UserError(f"The audio folder {root} does not exist.")
+        raise UserError(f"The audio folder {root} does not exist. Check --audio.")
     if not root.is_dir():
         if root.suffix.lower() not in manifests.SUFFIXES:
             raise UserError(
@@ -48,12 +65,9 @@ def _recordings(root: Location, leave_out: Location | None) -> list[Recording]:
         if any(folder.glob(f"{DOWNLOADING}/*")):
             raise UserError(f"A download into {folder} is unfinished. Run the same download command again.")
     listing = files.listing(root, leave_out)
-    if {"dataset_info.json", "features.json"} <= listing.keys():
-        from audiolm_jax.data import tfds_audio
-
-        return tfds_audio.recordings(str(root))
-    tables = [name for name in listing if re.fullmatch(r"([^/]+/)?maestro-v[\d.]+\.csv", name)]
-    return manifests.recordings(root / tables[-1]) if tables else folders.recordings(root, listing)
+    return next(filter(None, (layout(root, listing) for layout in LAYOUTS)), None) or folders.recordings(
+        root, listing
+    )
 
 
 def _chosen(recordings: list[Recording], subsets: Sequence[str], root: Location) -> list[Recording]:
@@ -88,7 +102,7 @@ def listed(
     recordings = _chosen(found, subsets or present, root)
     if not recordings:
         raise UserError(
-            f"There are no audio files in {root} (such as .wav, .flac, .mp3, .m4a, .ogg or .opus)."
+            f"There are no audio files in {root} (such as .wav, .flac, .mp3, .m4a or .ogg). Check --audio."
         )
     return recordings
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from audiolm_jax.data.recordings import AudioFile, Recording, role_of
@@ -20,7 +20,7 @@ _KNOWN_LAYOUT = re.compile(
 )
 
 
-def _recording(root: Location, name: str, size: int, names: Container[str]) -> Recording:
+def _recording(root: Location, name: str, size: int, sidecars: Mapping[str, str]) -> Recording:
     relative = PurePosixPath(name)
     source = os.fsencode(name).decode(errors="backslashreplace")
     top = source.partition("/")[0] if "/" in source else None
@@ -28,6 +28,8 @@ def _recording(root: Location, name: str, size: int, names: Container[str]) -> R
     neighbours = [f"{relative.stem}.txt", f"{relative.stem}.json"]
     if utterance:
         neighbours.append(f"{utterance[1]}-{utterance[2]}.trans.txt")
+    beside = (name.removesuffix(relative.name) + other for other in neighbours)
+    found = (sidecars.get(other) or sidecars.get(other.casefold()) for other in beside)
     return AudioFile(
         source,
         size,
@@ -35,13 +37,15 @@ def _recording(root: Location, name: str, size: int, names: Container[str]) -> R
         subset=layout["subset"] if layout else top,
         role=role_of(layout["subset"]) if layout else "train",
         path=root / name,
-        neighbours=tuple(other for other in neighbours if name.removesuffix(relative.name) + other in names),
+        neighbours=tuple(other.rpartition("/")[2] for other in found if other),
     )
 
 
 def recordings(root: Location, listing: Mapping[str, int]) -> list[Recording]:
+    texts = [name for name in listing if name.lower().endswith((".txt", ".json"))]
+    sidecars = {name.casefold(): name for name in texts} | {name: name for name in texts}  # A.WAV has A.TXT
     return [
-        _recording(root, name, size, listing)
+        _recording(root, name, size, sidecars)
         for name, size in listing.items()
         if _AUDIO_SUFFIX.fullmatch(os.path.splitext(name)[1])  # noqa: PTH122
     ]

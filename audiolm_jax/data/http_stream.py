@@ -2,6 +2,7 @@
 
 import logging
 import time
+import urllib.parse
 from collections.abc import Callable, Iterator
 
 import requests
@@ -15,6 +16,12 @@ _WAITS = (0, 1, 2, 5, 10, 30, 60)  # seconds before each new try, while none of 
 _PASSING = (408, 429)  # and every status from 500 on
 
 
+def shown(url: str) -> str:
+    """Without a password or a signed query, which must not reach a log."""
+    parts = urllib.parse.urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
 def _from(url: str, start: int, on_size: Callable[[int], object]) -> Iterator[bytes]:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT) as response:
@@ -22,7 +29,7 @@ def _from(url: str, start: int, on_size: Callable[[int], object]) -> Iterator[by
             return
         if not response.ok and response.status_code < 500 and response.status_code not in _PASSING:
             raise UserError(
-                f"{url} answers {response.status_code} {response.reason}. Try a mirror, with --url."
+                f"{shown(url)} answers {response.status_code} {response.reason}. Try a mirror, with --url."
             )
         response.raise_for_status()
         unwanted = 0 if response.status_code == requests.codes.partial_content else start  # it has no ranges
@@ -45,8 +52,9 @@ def chunks(url: str, start: int, on_size: Callable[[int], object]) -> Iterator[b
             return
         except requests.RequestException as error:
             if (wait := next(waits, None)) is None:
+                cause = type(error).__name__ if error.response is None else error.response.status_code
                 raise OSError(
-                    f"Cannot download {url} ({error}). The same command goes on from here."
-                ) from error
+                    f"Cannot download {shown(url)} ({cause}). The same command goes on from here."
+                ) from None
             log.warning("The download broke off at byte %d (%s). Trying again.", start, type(error).__name__)
             time.sleep(wait)

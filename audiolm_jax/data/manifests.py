@@ -22,9 +22,9 @@ def recordings(manifest: Location) -> list[Recording]:
     """A relative path starts at the manifest's folder."""
     rows: dict[str, Row] = {}
     for row in filter(None, read_rows(manifest, _PATH)):
-        if not (source := _cell(row, _PATH)):
+        if not (source := (_cell(row, _PATH) or "").replace("\\", "/")):  # as Windows writes folders
             raise UserError(f"In {manifest}, the row {row} has none of {', '.join(_PATH)}.")
-        if rows.setdefault(source, row) != row or row.get("offset", "0").strip("0."):
+        if rows.setdefault(source, row) != row or row.get("offset", "0").strip("0.,"):
             raise UserError(f"{manifest} lists parts of {source}. It must list whole files, each once.")
     paths = [path if path.is_absolute() else manifest.parent / path for path in map(location, rows)]
     with ThreadPoolExecutor(_LOOKUPS) as pool:

@@ -3,13 +3,17 @@
 import abc
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import pydantic
 
-from audiolm_jax import audio
+from audiolm_jax import audio, text_files
+from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
+
+log = logging.getLogger(__name__)
 
 Role = Literal["train", "validation", "unused"]
 Stretch = tuple[float, float]  # seconds
@@ -50,7 +54,12 @@ class _Activity(pydantic.BaseModel):
 
 
 def _text(path: Location) -> str:
-    return path.read_bytes().decode("utf-8-sig", errors="replace")
+    """A file that is no text costs its recordings their transcripts, and no more."""
+    try:
+        return text_files.read(path)
+    except UserError as error:
+        log.warning("%s", error)
+        return ""
 
 
 @functools.lru_cache(maxsize=16)
@@ -71,12 +80,12 @@ class AudioFile(Recording):
     def read(self) -> Contents:
         transcript, speech = self.transcript, None
         for path in (self.path.with_name(name) for name in self.neighbours):
-            if path.suffix == ".json":
+            if path.suffix.lower() == ".json":
                 try:
                     speech = _Activity.model_validate_json(_text(path)).voice_activity
                 except pydantic.ValidationError:  # other corpora keep other things under that name
                     continue
-            elif path.stem == self.path.stem:
+            elif path.stem.casefold() == self.path.stem.casefold():
                 transcript = transcript or " ".join(_text(path).split())
             else:
                 transcript = transcript or _chapter(path).get(self.path.stem)

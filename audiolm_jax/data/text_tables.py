@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from audiolm_jax import text_files
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
 
@@ -20,12 +21,15 @@ def _row(fields: dict[str, Any]) -> Row:
 
 def _table(text: str, path: Location, keys: Sequence[str]) -> list[Row]:
     """The header is the first row that names one of `keys`, under whichever separator gives one."""
-    for separator in ",\t;":
-        # In a TSV file, a transcript may open with a quote that nothing closes.
-        quoting = csv.QUOTE_NONE if separator == "\t" and '""' not in text else csv.QUOTE_MINIMAL
+    for separator in ",\t;|":
+        # Between tabs or bars, a transcript may open with a quote that nothing closes.
+        quoting = csv.QUOTE_NONE if separator in "\t|" and '""' not in text else csv.QUOTE_MINIMAL
         lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, quoting=quoting)  # type: ignore[arg-type]
         for header in lines:
-            if {name.strip().lower() for name in header} & set(keys):
+            names = [name.strip().lower() for name in header if name.strip()]
+            if set(names) & set(keys):
+                if twice := [name for name in names if names.count(name) > 1]:
+                    raise UserError(f"{path} has two columns named {twice[0]}. Rename one.")
                 rows = list(lines)
                 if long := [cells for cells in rows if any(cells[len(header) :])]:
                     raise UserError(
@@ -37,12 +41,10 @@ def _table(text: str, path: Location, keys: Sequence[str]) -> list[Row]:
 
 def read_rows(path: Location, keys: Sequence[str]) -> list[Row]:
     """Empty rows come back as empty."""
+    text = text_files.read(path)
     try:
-        text = path.read_bytes().decode("utf-8-sig")
         if path.suffix.lower() == ".jsonl":
             return [_row(json.loads(line)) for line in text.split("\n") if line.strip()]
         return _table(text, path, keys)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as that.") from error
-    except (json.JSONDecodeError, AttributeError, csv.Error) as error:
+    except (json.JSONDecodeError, AttributeError, RecursionError, csv.Error) as error:
         raise UserError(f"Cannot read {path} as a table, with one row or object a line: {error}.") from error

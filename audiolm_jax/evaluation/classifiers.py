@@ -17,11 +17,11 @@ from audiolm_jax.audio import Clip
 from audiolm_jax.data.loader import Share
 from audiolm_jax.evaluation.utterances import Utterance, by_key
 from audiolm_jax.evaluation.work import Work, batches
-from audiolm_jax.layers.weights import template_of, with_weights
+from audiolm_jax.layers.weights import template_of, with_stored_weights
 from audiolm_jax.models import classifier
 from audiolm_jax.models.classifier import BINS, FRAMES, ClassifierSpec
 from audiolm_jax.models.layout import Example
-from audiolm_jax.storage import checkpoints, documents, tensors
+from audiolm_jax.storage import checkpoints, documents, lease, tensors
 from audiolm_jax.tokenizers import filterbank
 from audiolm_jax.training import trainer
 from audiolm_jax.training.config import TrainerConfig
@@ -50,7 +50,7 @@ class Heard(NamedTuple):
 class Trained:
     def __init__(self, spec: ClassifierSpec, weights: Mapping[str, np.ndarray]) -> None:
         self.spec, self.weights, self.fingerprint = spec, weights, tensors.fingerprint(weights)
-        self._model = with_weights(template_of(spec.build), jax.device_put(weights))
+        self._model = with_stored_weights(template_of(spec.build), jax.device_put(weights), "the classifier")
 
     def hear(self, pieces: Iterable[Clip]) -> Heard:
         """The means over all windows, of which the pieces must hold at least one."""
@@ -127,12 +127,17 @@ def train(
     steps = steps or max(fewest_steps, round(seconds / batch_size))
     optimizer = OptimizerConfig(base_learning_rate=2e-3, warmup_steps=steps // 10)
     config = TrainerConfig(
-        steps, batch_size, optimizer, checkpoint_period=200, keep_checkpoints=1, lease_seconds=10
+        steps,
+        batch_size,
+        optimizer,
+        checkpoint_period=200,
+        keep_checkpoints=1,
+        lease_seconds=lease.SHORT_TERM,
     )
     keys = [[utterance.key for utterance in utterances] for utterances in classes.values()]
     description = checkpoints.Description(documents.to_json(spec), {}, config.identity)
     folder = work.folder(name, (documents.to_json(description), keys, steps))
-    latest = checkpoints.latest(folder)
+    latest = checkpoints.whole(folder)
     if not latest or latest.step < steps:
         with _crops(classes.values()) as feed:
             problem = trainer.Problem(

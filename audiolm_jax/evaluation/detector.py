@@ -19,10 +19,19 @@ _MANIFEST = f"{bundles.DETECTOR}.json"
 _GRID, _PIECE_SECONDS = Fraction(4), 60
 
 
+def _weights_name(fingerprint: str) -> str:
+    return f"{bundles.DETECTOR}_{fingerprint}"
+
+
 def save(bundle: Location, trained: Trained, data: str, accuracy: Score) -> None:
-    fingerprint = bundles.write_weights(bundle, bundles.DETECTOR, trained.weights)
+    """An earlier one stays whole until this one is."""
+    earlier = list(bundle.glob(f"{_weights_name('*')}.safetensors"))
+    fingerprint = bundles.write_weights(bundle, _weights_name(trained.fingerprint), trained.weights)
     stored = bundles.BundledDetector(documents.to_json(trained.spec), fingerprint, data, accuracy)
     documents.write(bundle / _MANIFEST, stored)
+    for path in earlier:
+        if path.stem != _weights_name(fingerprint):
+            path.unlink()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +51,9 @@ class Detector:
 
 def load(bundle: Location) -> Detector:
     path = bundle / _MANIFEST
+    bundles.read_manifest(bundle)
     if not path.exists():
-        documents.read(bundle / bundles.MANIFEST, bundles.BundleManifest)
         raise UserError(f"{bundle} has no detector yet. Train one: audiolm eval {bundle} --table detector")
     stored = documents.read(path, bundles.BundledDetector)
-    weights = bundles.read_weights(bundle, bundles.DETECTOR, stored.fingerprint)
+    weights = bundles.read_weights(bundle, _weights_name(stored.fingerprint), stored.fingerprint)
     return Detector(stored, Trained(documents.from_json(ClassifierSpec, stored.model, path), weights))

@@ -80,7 +80,7 @@ def ladder(engine: Engine, clip: Clip, tokens: Tokens, settings: Settings, seed:
     codec, true = engine.parts.codec, tokens["acoustic"]
 
     def heard(codes: Codes) -> Clip:
-        return Clip(codec.decode(codes), codec.sample_rate)
+        return Clip(codec.decode(codes), codec.sample_rate, generated=True)
 
     yield Rung("codec", f"its true codes, at {true.shape[1]} levels", heard(true))
     for stages in _routes(engine):

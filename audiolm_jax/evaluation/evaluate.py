@@ -1,16 +1,16 @@
 """Fills a table for a bundle, in a folder that keeps the work and the results."""
 
-import contextlib
 import dataclasses
 import importlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from audiolm_jax import hosts, runtime
+from audiolm_jax import hosts
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.evaluation.sheet import Sheet
 from audiolm_jax.evaluation.subject import Subject
+from audiolm_jax.evaluation.tables import TABLES
 from audiolm_jax.evaluation.work import Work
 from audiolm_jax.paths import Location, resolved
 from audiolm_jax.storage import lease, results
@@ -18,7 +18,6 @@ from audiolm_jax.storage import lease, results
 log = logging.getLogger(__name__)
 
 SUFFIX, DIAGNOSIS, _WORK = "-eval", "diagnosis", "work"
-_LEASE_SECONDS = 10
 
 
 def default_folder(bundle: Location) -> Location:
@@ -30,16 +29,6 @@ def work_in(out: Location) -> Work:
     return Work(out / _WORK)
 
 
-@contextlib.contextmanager
-def held(out: Location) -> Iterator[None]:
-    """Keeps other jobs out. Every host must enter it."""
-    runtime.enable_compilation_cache()
-    hosts.require_shared(out)
-    with contextlib.ExitStack() as stack:
-        hosts.on_first(lambda: stack.enter_context(lease.held(out, _LEASE_SECONDS)))
-        yield
-
-
 def require_own(out: Location, table: str) -> None:
     """Refuses to replace a file that is no result."""
     path = out / f"{table}.json"
@@ -48,9 +37,8 @@ def require_own(out: Location, table: str) -> None:
 
 
 def _save(sheet: Sheet, result: results.Result, out: Location) -> None:
-    (out / f"{result.table}.json").unlink(missing_ok=True)  # its examples are about to change
-    for index, (_, utterance) in enumerate(sheet.examples):
-        utterance.read().save(results.example_path(out, result.table, index))
+    for example, utterance in sheet.examples:
+        utterance.read().save(results.example_path(out, result.table, example))
     results.write(out, result)
 
 
@@ -58,12 +46,14 @@ def evaluate(
     subject: Subject, table: str, given: Mapping[str, Any], out: Location, departures: Sequence[str] = ()
 ) -> results.Result:
     """`given` holds the fields of the table's `Settings` that are not to keep their defaults."""
-    module = importlib.import_module(f"{__package__}.tables.{table}")
+    if table not in TABLES:
+        raise UserError(f"There is no table {table}. Choose one of {', '.join(TABLES)}.")
+    module = importlib.import_module(TABLES[table])
     for name in sorted(given.keys() - {field.name for field in dataclasses.fields(module.Settings)}):
         raise UserError(f"--{name.replace('_', '-')} has no effect on the table {table}.")
     settings = validated("setting", module.Settings, given)
     require_own(out, table)
-    with held(out):
+    with lease.held_by_all(out):
         sheet = module.fill(subject, settings, out)
         sheet.departures += departures
         result = sheet.result(table)

@@ -19,6 +19,7 @@ from audiolm_jax.training import logs
 log = logging.getLogger(__name__)
 
 PAGE = "report.html"
+_OWN = b'<meta name="generator" content="audiolm-jax">'
 _MOST_PLAYERS, _LONGEST_SECONDS = 12, 30  # of a folder, and of each
 
 
@@ -79,8 +80,8 @@ class _Run:
             for path in sorted(folder.glob("[!.]*.wav"))[:_MOST_PLAYERS]:
                 yield f"{self.name}: {folder.name}", _player(path, path.stem.replace("_", " "))
         for name, folder, result in self.results():
-            for index, example in enumerate(result.examples):
-                path = results.example_path(folder, result.table, index)
+            for example in result.examples:
+                path = results.example_path(folder, result.table, example)
                 player = _player(path, result.rows[example.row].label, example.text)
                 yield f"{name}: {result.table}, {printable(example.clip)}", player
 
@@ -104,6 +105,8 @@ def _write_tables(
 
 def write_report(folders: Sequence[Location], page: Location) -> None:
     """The tables go into a folder beside the page."""
+    if page.exists() and _OWN not in page.read_bytes():
+        raise UserError(f"The report would overwrite {page}, which is no report. Choose another --out.")
     roots = list(dict.fromkeys(map(resolved, folders)))
     papers = table_text.papers()
     found: dict[str, list[tuple[str, Result]]] = collections.defaultdict(list, {key: [] for key in papers})

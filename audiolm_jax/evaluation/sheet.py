@@ -74,7 +74,8 @@ class Sheet:
         for at, utterance in enumerate(utterances):
             first.setdefault(utterance.name, at)
         for name, at in list(first.items())[:_EXAMPLE_CLIPS]:
-            self.examples.append((Example(name, row, texts[at] if texts else ""), utterances[at]))
+            example = Example(name, row, texts[at] if texts else "", utterances[at].key)
+            self.examples.append((example, utterances[at]))
 
     def result(self, table: str) -> Result:
         examples, departures = [example for example, _ in self.examples], list(dict.fromkeys(self.departures))

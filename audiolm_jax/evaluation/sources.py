@@ -50,7 +50,7 @@ def built_in(name: str, out: Location) -> Location:
     folder = out / "sets" / name
 
     def speak() -> None:
-        if not folder.exists() or atomic.half_uploaded(folder):
+        if not folder.exists() or atomic.half_filled(folder):
             with atomic.new_folder(folder) as draft:
                 spoken_sets.WRITERS[name](draft)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from audiolm_jax import audio, hosts, timegrid
+from audiolm_jax import audio, hosts, runtime, timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import Unsupported, UserError
 from audiolm_jax.evaluation.utterances import Utterance, by_key
@@ -39,6 +39,7 @@ class _Job:
 class Subject:
     def __init__(self, bundle: Location, work: Work, seed: int = 0, **sampling: Any) -> None:
         """`sampling` is what `generate` takes: acoustic, passes, temperature, top_k, top_p and spread."""
+        runtime.enable_compilation_cache()
         self.bundle, self.work, self._seed = bundle, work, seed
         self.engine, self._acoustic = Engine(Parts(bundle)), sampling.pop("acoustic", None)
         self.settings = self.engine.settings(tuple(self.engine.layouts))
@@ -87,7 +88,7 @@ class Subject:
         def compute(batch: Sequence[_Job]) -> Iterable[float]:
             codec = decoder or self.engine.parts.codec
             for job, made in zip(batch, codes(batch), strict=True):
-                clip = Clip(codec.decode(made), codec.sample_rate)
+                clip = Clip(codec.decode(made), codec.sample_rate, generated=True)
                 clip.save(folder / f"{job.key}.flac")
                 yield float(clip.seconds)
 

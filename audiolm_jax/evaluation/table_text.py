@@ -103,7 +103,7 @@ def plain(table: Table) -> str:
 
 
 def beside_paper(result: Result) -> str:
-    return f"{plain(ours(result))}\n\n{plain(papers()[result.table])}"
+    return "\n\n".join(map(plain, filter(None, [ours(result), papers().get(result.table)])))
 
 
 def markdown(table: Table) -> str:

@@ -37,7 +37,7 @@ class Utterance:
         def read() -> Clip:
             clip = self.read()
             first, last = (timegrid.frames_within(at, clip.sample_rate) for at in (start, stop))
-            return Clip(clip.wave[first:last], clip.sample_rate)
+            return dataclasses.replace(clip, wave=clip.wave[first:last])
 
         key = tensors.fingerprint(self.key, float(start), float(stop))
         return dataclasses.replace(self, seconds=stop - start, key=key, read=read)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 from pydantic import NonNegativeInt
 
-from audiolm_jax import runtime, timegrid
+from audiolm_jax import limits, runtime, timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError, validated
 from audiolm_jax.generation.cascade import Request
@@ -71,6 +71,7 @@ class AudioLM:
         settings = engine.settings(stages, passes, spread, temperature=temperature, top_k=top_k, top_p=top_p)
         columns: dict[str, Any] = {"prompt": prompt, "semantic_from": semantic_from, "seed": seed}
         count = max((len(value) for value in columns.values() if is_batch(value)), default=1)
+        limits.require_within("The number of outputs", count, (1, limits.OUTPUTS), "Ask for them in parts.")
         prompts, spoken, seeds = (one_each(name, value, count, "outputs") for name, value in columns.items())
         seeds = [validated("seed", NonNegativeInt, value) for value in seeds]
         if any(x is None for x in spoken) and (reason := cannot_continue(engine.layouts, stages)):
@@ -86,11 +87,18 @@ class AudioLM:
             None if words else self._samples(start, seconds)
             for start, words in zip(prompts, spoken, strict=True)
         ]
+        given = sum(clip.seconds for clip in (*prompts, *spoken) if clip)
+        total = round(given + sum(x is None for x in spoken) * (seconds or DEFAULT_SECONDS))
+        limits.require_within(
+            "The outputs' sum of seconds", total, (0, limits.BATCH_SECONDS), "Ask for fewer."
+        )
         requests = list(self._requests(stages, prompts, spoken, lengths, seeds))
         results = engine.run(stages, requests, settings)
         semantic = slice(None if engine.layouts[stages[0]].semantic else 0)
         outputs = [
-            Generated(codec.decode(codes)[:samples], codec.sample_rate, source[semantic, 0], codes)
+            Generated(
+                codec.decode(codes)[:samples], codec.sample_rate, source[semantic, 0], codes, generated=True
+            )
             for (source, codes), samples in zip(results, lengths, strict=True)
         ]
         return outputs if any(map(is_batch, columns.values())) else outputs[0]

@@ -7,15 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from audiolm_jax import audio, timegrid
+from audiolm_jax import audio, limits, timegrid
 from audiolm_jax.audio import Clip
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import AnyPath
 
-MOST_SECONDS = 3600  # of a prompt, and of new audio
-
 Source = AnyPath | Clip
-Seconds = Annotated[float, Field(gt=0, le=MOST_SECONDS)]
+Seconds = Annotated[float, Field(gt=0, le=limits.SECONDS)]
 
 
 def is_batch(value: object) -> bool:
@@ -44,11 +42,11 @@ def read_source(source: Source, seconds: float | None, role: str, shortest: Frac
     if isinstance(source, Clip):
         name, wave = f"The {role}", audio.as_wave(source.wave)
         clip = Clip(
-            wave[: timegrid.frames_within(seconds or MOST_SECONDS + 1, source.sample_rate)],
+            wave[: timegrid.frames_within(seconds or limits.SECONDS + 1, source.sample_rate)],
             source.sample_rate,
         )
     elif isinstance(source, str | os.PathLike):
-        name, clip = f"The {role} {source}", audio.read_clip(source, seconds=seconds or MOST_SECONDS + 1)
+        name, clip = f"The {role} {source}", audio.read_clip(source, seconds=seconds or limits.SECONDS + 1)
     else:
         raise UserError(
             f"The {role} must be a path or audiolm_jax.Clip(wave, sample_rate), not {type(source).__name__}."
@@ -59,6 +57,6 @@ def read_source(source: Source, seconds: float | None, role: str, shortest: Frac
         raise UserError(
             f"{name} is too short: {float(clip.seconds):g} s, where one frame takes {float(shortest):g} s."
         )
-    if clip.seconds > MOST_SECONDS:
-        raise UserError(f"{name} is longer than the limit of {MOST_SECONDS} s. Use a part of it.")
+    if clip.seconds > limits.SECONDS:
+        raise UserError(f"{name} is longer than the limit of {limits.SECONDS} s. Use a part of it.")
     return clip

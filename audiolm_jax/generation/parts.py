@@ -6,11 +6,12 @@ from typing import Any
 
 from audiolm_jax.errors import UserError
 from audiolm_jax.generation.routes import Layouts, check_stages
+from audiolm_jax.layers.weights import with_stored_weights
 from audiolm_jax.models.layout import STAGES, StageName
 from audiolm_jax.models.spec import Spec
 from audiolm_jax.models.stored import read_spec
 from audiolm_jax.paths import Location, resolved
-from audiolm_jax.storage import bundles, documents
+from audiolm_jax.storage import bundles
 from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.tokenizers.interfaces import Codec, Tokenizer
 from audiolm_jax.tokenizers.registry import load_codec
@@ -43,14 +44,16 @@ class Parts:
 
     def __init__(self, root: Location) -> None:
         self._root, path = root, root / bundles.MANIFEST
-        self.manifest = documents.read(path, bundles.BundleManifest)
+        self.manifest = bundles.read_manifest(root)
         stages = self.manifest.stages
         self.specs = {name: read_spec(stages[name].model, path) for name in STAGES if name in stages}
+        if not self.specs or any(spec.tokens.stage != name for name, spec in self.specs.items()):
+            raise UserError(f"{path} is damaged (its stages are not those that it names).")
         check_stages(layouts_of(self.specs))
 
     def stage(self, name: StageName) -> Any:
         weights = bundles.read_weights(self._root, name, self.manifest.stages[name].fingerprint)
-        return self.specs[name].with_weights(weights)
+        return with_stored_weights(self.specs[name].shapes_only(), weights, self._root / bundles.MANIFEST)
 
     @functools.cached_property
     def codec(self) -> Codec:

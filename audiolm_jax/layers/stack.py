@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 from pydantic import Field, PositiveInt
 
-from audiolm_jax import sharding
+from audiolm_jax import limits, sharding
 from audiolm_jax.errors import UserError
 from audiolm_jax.layers import attention
 from audiolm_jax.layers.dropout import Dropout, RowKeys, split_keys
@@ -23,10 +23,10 @@ Hidden = Float[Array, "batch time width"]
 class TransformerConfig:
     """The size of a Transformer, or of a Conformer."""
 
-    layers: PositiveInt
-    width: PositiveInt
+    layers: Annotated[PositiveInt, Field(le=limits.LAYERS)]
+    width: Annotated[PositiveInt, Field(le=limits.WIDTH)]
     heads: PositiveInt
-    mlp_width: PositiveInt
+    mlp_width: Annotated[PositiveInt, Field(le=8 * limits.WIDTH)]
     dropout_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
     remat: bool = False  # compute each layer again in the backward pass, to save memory
 

@@ -7,6 +7,8 @@ import jax
 from flax import nnx
 from jax import Array
 
+from audiolm_jax.errors import UserError
+
 Weights = dict[str, Array]
 
 
@@ -33,3 +35,11 @@ def with_weights[M: nnx.Module](template: M, weights: Mapping[str, Any]) -> M:
     return nnx.merge(
         graph, nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
     )
+
+
+def with_stored_weights[M: nnx.Module](template: M, weights: Mapping[str, Any], description: object) -> M:
+    """For a `template` that was built from a stored `description`, which may not be that of the weights."""
+    for name, wanted in weights_of(template).items():
+        if name not in weights or weights[name].shape != wanted.shape:
+            raise UserError(f"The shape of {name} does not fit {description}. Copy or export it again.")
+    return with_weights(template, weights)

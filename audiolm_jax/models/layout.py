@@ -83,6 +83,12 @@ class TokenLayout:
     frames: int  # of the target's stream in one crop, and so in one window of generation
 
     def __post_init__(self) -> None:
+        needs_coarse = self.stage in ("coarse", "fine") or (self.stage == "soundstorm" and not self.semantic)
+        if (
+            not (self.semantic if self.stage == "semantic" else self.acoustic)
+            or (self.coarse_levels or 0) < needs_coarse
+        ):
+            raise UserError(f"The {self.stage} stage lacks its tokens.")
         if self.frames < 2:
             raise UserError(
                 f"The {self.stage} stage's crops would hold fewer than two frames. Use longer ones."

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 from pydantic import Field, PositiveInt
 
-from audiolm_jax import sharding
+from audiolm_jax import limits, sharding
 from audiolm_jax.errors import UserError
 from audiolm_jax.layers.conformer import Conformer, conformer_flops
 from audiolm_jax.layers.dropout import RowKeys, split_keys
@@ -32,10 +32,13 @@ class SoundStormSpec(Spec):
     VERSION: ClassVar[int] = 1
 
     flat: bool = False
-    kernel: PositiveInt = 5
+    kernel: Annotated[PositiveInt, Field(le=limits.KERNEL)] = 5
     passes: Passes = (16,)
 
     def __post_init__(self) -> None:
+        if self.tokens.stage != "soundstorm" or self.tokens.layout != "aligned":
+            raise UserError("SoundStorm takes only its own stage's tokens.")
+        super().__post_init__()
         self.schedule(self.passes)
         if self.network.width // self.network.heads % 2:
             raise UserError(

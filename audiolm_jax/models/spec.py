@@ -3,16 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from flax import nnx
+from pydantic import Field
 
+from audiolm_jax import limits
 from audiolm_jax.layers.stack import TransformerConfig
 from audiolm_jax.layers.weights import template_of, with_weights
 from audiolm_jax.models.layout import TokenLayout
 from audiolm_jax.runtime import ComputeType
 
 Batch = Mapping[str, Any]
+Depth = Annotated[int, Field(ge=3, le=limits.WIDTH)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,13 @@ class Spec(abc.ABC):
     network: TransformerConfig
     dtype: ComputeType
     z_loss: float = 0.0
-    source_depth: int | None = None  # of the tokenizers' vectors, where the tables are functions of them
-    target_depth: int | None = None
+    source_depth: Depth | None = None  # of the tokenizers' vectors, where the tables are functions of them
+    target_depth: Depth | None = None
+
+    def __post_init__(self) -> None:
+        limits.require_within(
+            "An example's count of positions", self.positions, (1, limits.POSITIONS), "Use shorter crops."
+        )
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> Any:

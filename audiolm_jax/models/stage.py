@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
+from pydantic import Field
 
-from audiolm_jax import sharding
+from audiolm_jax import limits, sharding
 from audiolm_jax.layers.dropout import RowKeys, split_keys
 from audiolm_jax.layers.linear import Linear, project
 from audiolm_jax.layers.stack import Hidden
@@ -28,7 +29,9 @@ class StageSpec(Spec):
     FORMAT: ClassVar[str] = "stage"
     VERSION: ClassVar[int] = 1
 
-    mean_duration: float = 1.0  # frames a unit in the training data
+    mean_duration: Annotated[float, Field(ge=1, le=limits.POSITIONS)] = (
+        1.0  # frames a unit in the training data
+    )
     token_dropout: float = 0.0
 
     def build(self, rngs: nnx.Rngs) -> Stage:

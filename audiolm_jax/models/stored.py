@@ -13,19 +13,23 @@ from audiolm_jax.models.w2v_bert import W2vBertTraining
 from audiolm_jax.paths import Location
 from audiolm_jax.storage import documents
 
+SPECS: dict[str, type[Spec]] = {kind.FORMAT: kind for kind in (StageSpec, SoundStormSpec)}  # users may add
 _PRETRAINING: dict[str | None, type[Pretraining]] = {
     kind.FORMAT: kind for kind in (SoundStreamTraining, SemanticDecoderTraining, W2vBertTraining)
 }
 
 
 def is_tokenizer(content: dict[str, Any]) -> bool:
-    return content.get("format") in _PRETRAINING
+    return str(content.get("format")) in _PRETRAINING
 
 
 def read_spec(content: dict[str, Any], origin: Location) -> Spec:
     if is_tokenizer(content):
         raise UserError(f"{origin} is of a tokenizer, not of a stage. Give it a folder of its own.")
-    kind: type[Spec] = SoundStormSpec if content.get("format") == SoundStormSpec.FORMAT else StageSpec
+    if (kind := SPECS.get(str(content.get("format")))) is None:
+        raise UserError(
+            f"{origin} is of an unknown kind, {content.get('format')!r}. Give its --import_module."
+        )
     return documents.from_json(kind, content, origin)
 
 

@@ -24,7 +24,17 @@ _PART_BYTES = 1 << 28  # the most that a kill costs, beside one file
 _WRITERS = 8
 
 
-def _unpack(archive: Archive, out: Location, journal: Journal) -> str:
+def _claim(out: Location, top: str) -> None:
+    """Archives may share a folder, but none writes into one that a download did not make."""
+    if not (mark := out / _DONE / "folders" / top).exists():
+        if (out / top).exists():
+            raise UserError(
+                f"The download would write into {out / top}, which it did not make. Choose another --out."
+            )
+        atomic.write_text(mark, "")
+
+
+def _unpack(archive: Archive, out: Location, journal: Journal, claimed: set[str]) -> str:
     """Returns the checksum of what came."""
     algorithm = archive.checksum.partition(":")[0]
     digest = hashlib.new(algorithm, usedforsecurity=False)
@@ -51,6 +61,9 @@ def _unpack(archive: Archive, out: Location, journal: Journal) -> str:
         for name, content, offset in unpacking.members(stream, archive.kind):
             if name.startswith((DOWNLOADING, _DONE)):
                 raise UserError(f"The archive holds {name!r}, a name that download keeps for itself.")
+            if (top := name.partition("/")[0]) not in claimed:
+                _claim(out, top)
+                claimed.add(top)
             stop = journal.end if offset is None else offset + len(content)
             new, path = stop > journal.replayed, out / name
             if new or (offset is None and not path.exists()):
@@ -79,19 +92,20 @@ def _fetch(archive: Archive, out: Location, work: Location) -> None:
     if not (source.exists() and source.read_text() == archive.checksum):
         _clear(work)  # the journal of another archive, or of a damaged copy
     atomic.write_text(source, archive.checksum)
+    claimed: set[str] = set()
     try:
-        found = _unpack(archive, out, journal)
+        found = _unpack(archive, out, journal, claimed)
     except unpacking.DAMAGE as error:
         found = f"damaged ({str(error) or type(error).__name__})"
     except BaseException:
-        if fresh and not journal.end:  # nothing came, so `out` is as good as it was
+        if fresh and not claimed:  # nothing was unpacked, so `out` is as good as it was
             _clear(work)
         raise
     if found != archive.checksum:
         atomic.write_text(source, "failed")
         raise UserError(
-            f"What came from {archive.url} is {found}, not {archive.checksum}. The files in {out} are "
-            "not to be trusted; the same command starts again and replaces them."
+            f"What came from {http_stream.shown(archive.url)} is {found}, not {archive.checksum}. The files "
+            f"in {out} are not to be trusted; the same command starts again and replaces them."
         )
 
 

@@ -87,10 +87,12 @@ def export(
     semantic: AnyPath | None = None,
     codec: AnyPath | None = None,
     step: int | None = None,
+    replace: bool = False,
 ) -> None:
     """The tokenizers are looked for where they were during training, unless they are given."""
     runtime.enable_compilation_cache()
-    atomic.require_vacant(out)
+    if not replace:
+        atomic.require_vacant(out)
     first = checkpoints.find(model_dirs[0], step)
     if is_tokenizer(first.description().model) and len(model_dirs) == 1:
         if semantic or codec:
@@ -105,7 +107,7 @@ def export(
     }
     given = {"semantic": semantic, "acoustic": codec}
 
-    with atomic.new_folder(out) as draft:
+    with atomic.new_folder(out, replace) as draft:
         names = {
             name: _copy_tokenizer(name, stream, given[name], places.get(name) or places["semantic"], draft)
             for name, stream in tokenizers_of(specs).items()
@@ -121,7 +123,7 @@ def export(
             stages[str(name)] = bundles.BundledStage(
                 documents.to_json(spec), checkpoint.step, fingerprint, sampling.usual(spec), departures
             )
-        documents.write(draft / bundles.MANIFEST, bundles.BundleManifest(stages))
+        bundles.write_manifest(draft, stages)
         parts = Parts(draft)
         _verify(parts, logits)
         atomic.write_text(draft / bundles.CARD, model_card(parts, names))

@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 from fractions import Fraction
+from typing import Annotated
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from audiolm_jax import atomic, runtime
+from audiolm_jax import atomic, limits, runtime
 from audiolm_jax.data import feature_sample
 from audiolm_jax.data.corpus import Corpus
 from audiolm_jax.errors import UserError
@@ -25,7 +26,7 @@ class SemanticConfig:
     encoder: str = "facebook/w2v-bert-2.0"
     layer: NonNegativeInt = 15
     pool: PositiveInt | None = None  # encoder frames averaged into one token; None comes nearest to 25 Hz
-    clusters: PositiveInt = 1024
+    clusters: Annotated[PositiveInt, Field(le=limits.CODES)] = 1024
     max_frames: PositiveInt = feature_sample.DEFAULT_FRAMES
     dtype: runtime.ComputeType | None = None  # of the encoder; None is the machine's fastest
     seed: NonNegativeInt = 0

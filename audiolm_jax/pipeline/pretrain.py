@@ -123,7 +123,7 @@ def pretrain(job: TokenizerJob, config_text: str, corpus: Corpus | None = None) 
     """`config_text` is kept in the model directory as the record of the run."""
     runtime.enable_compilation_cache()
     model_dirs.require_own(job.model_dir)
-    settings, start, resumed = job.trainer, job.initial_checkpoint_path, checkpoints.latest(job.model_dir)
+    settings, start, resumed = job.trainer, job.initial_checkpoint_path, checkpoints.described(job.model_dir)
     audio = corpus or scan(job.audio, [job.subsets] if isinstance(job.subsets, str) else job.subsets)
     dtype = (resumed and stored_model(resumed).dtype) or runtime.fastest_compute_type()
     model, tokenizer = resolved_model(job, dtype)

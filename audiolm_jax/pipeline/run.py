@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import gc
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -89,13 +88,20 @@ class _Run:
         tokenizers = Tokenizers(semantic, self._tokenizers.codec, self._config.levels)
         tokenize(self._corpus(), self._records, tokenizers, least_fidelity=self._config.least_fidelity)
 
+    def _require_own_bundle(self) -> None:
+        if not (self._bundle / bundles.MANIFEST).exists():
+            atomic.require_vacant(self._bundle)
+        elif foreign := bundles.foreign_files(self._bundle):
+            raise UserError(
+                f"The bundle will be replaced, and holds {self._bundle / foreign[0]}. Move that out."
+            )
+
     def _export(self) -> None:
         if (self._bundle / bundles.MANIFEST).exists():  # this run's own, and outdated
             for name in samples.names(layouts_of(Parts(self._bundle).specs)):
                 (self._samples / name).unlink(missing_ok=True)
-            shutil.rmtree(self._bundle)
         model_dirs = [job.model_dir for job, _ in self._jobs.values()]
-        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec)
+        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec, replace=True)
 
     def _write_samples(self) -> None:
         written = records.Records(self._records)
@@ -134,7 +140,7 @@ class _Run:
         bundled = Parts(self._bundle).manifest.stages if (self._bundle / bundles.MANIFEST).exists() else {}
         jobs, outdated = [job for job, _ in self._jobs.values()], bundled.keys() != self._jobs.keys()
         for name, (job, config_text) in self._jobs.items():
-            if latest := checkpoints.latest(job.model_dir):
+            if latest := checkpoints.whole(job.model_dir):
                 latest.require_same(prepare(job).description)  # now, and even if nothing is left to train
             left = job.trainer.train_steps - (latest.step if latest else 0)
             if left <= 0 and (best := checkpoints.best(job.model_dir)):
@@ -147,6 +153,7 @@ class _Run:
                     f"train {name}", estimate.train(job, left), functools.partial(train, job, config_text)
                 )
         if outdated:
+            self._require_own_bundle()
             yield _Step("export", estimate.export(jobs), self._export)
         names = samples.names(layouts)
         if outdated or not all((self._samples / name).exists() for name in names):

@@ -12,14 +12,14 @@ from typing import Any, cast
 import jax
 from tqdm import tqdm
 
-from audiolm_jax import atomic, hosts
+from audiolm_jax import hosts
 from audiolm_jax.data import fidelity, shards
 from audiolm_jax.data.corpus import Corpus
 from audiolm_jax.data.recordings import Recording
 from audiolm_jax.data.shards import Encoders, Tokenizers
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
-from audiolm_jax.storage import documents, record_writer, records
+from audiolm_jax.storage import documents, lease, record_writer, records
 from audiolm_jax.storage.records import SegmentList, Shard, StreamName
 from audiolm_jax.tokenizers.interfaces import Codec
 
@@ -106,18 +106,17 @@ def _begin(
 
 
 def _finish(corpus: Corpus, out: Location, names: Sequence[StreamName]) -> None:
-    skipped = corpus.skipped | record_writer.finish(out, names)
-    atomic.write_text(out / "skipped.txt", "".join(f"{source}: {why}\n" for source, why in skipped.items()))
+    skipped = record_writer.finish(out, names, corpus.skipped)
     for source, reason in list(skipped.items())[:_SKIPS_SHOWN]:
         log.warning("Skipped %s: %s.", source, reason)
     if len(skipped) > _SKIPS_SHOWN:
-        log.warning("Skipped %d files in all. %s lists them.", len(skipped), out / "skipped.txt")
+        log.warning("Skipped %d files in all. %s lists them.", len(skipped), out / records.SKIPPED)
     written = records.Records(out)
     train, held_out = (
         float(int(written.lengths(split).sum()) / written.manifest.grid_rate / 60) for split in records.SPLITS
     )
     if not train:
-        raise UserError(f"No training audio could be read. The reasons are in {out / 'skipped.txt'}.")
+        raise UserError(f"No training audio could be read. The reasons are in {out / records.SKIPPED}.")
     log.info("Wrote %s: %.1f min for training and %.1f min held out.", out, train, held_out)
 
 
@@ -130,16 +129,17 @@ def tokenize(
 ) -> None:
     encoders, planned = tokenizers.load(), shards.plan(corpus)
     hosts.on_first(lambda: _begin(corpus, out, list(planned), encoders, least_fidelity))
-    hosts.require_shared(out)
-    finished = {name: record_writer.finished_shards(out, name, planned) for name in encoders}
-    jobs = [
-        ShardJob(out, shard, recordings, missing, corpus.seconds_in(recordings))
-        for shard, recordings in planned.items()
-        if (missing := [name for name in encoders if shard not in finished[name]])
-    ]
-    hosts.wait_for_all()  # so that all have seen the same shards missing
-    if len(jobs) < len(planned):
-        log.info("%d of %d shards are there already.", len(planned) - len(jobs), len(planned))
-    runner(jobs[jax.process_index() :: jax.process_count()], tokenizers, encoders)
-    hosts.wait_for_all()
-    hosts.on_first(lambda: _finish(corpus, out, list(encoders)))
+    with lease.held_by_all(out):
+        finished = {name: record_writer.finished_shards(out, name, planned) for name in encoders}
+        jobs = [
+            ShardJob(out, shard, recordings, missing, corpus.seconds_in(recordings))
+            for shard, recordings in planned.items()
+            if (missing := [name for name in encoders if shard not in finished[name]])
+        ]
+        hosts.wait_for_all()  # so that all have seen the same shards missing
+        hosts.on_first(lambda: record_writer.reopen(out, {name for job in jobs for name in job.streams}))
+        if len(jobs) < len(planned):
+            log.info("%d of %d shards are there already.", len(planned) - len(jobs), len(planned))
+        runner(jobs[jax.process_index() :: jax.process_count()], tokenizers, encoders)
+        hosts.wait_for_all()
+        hosts.on_first(lambda: _finish(corpus, out, list(encoders)))

@@ -98,7 +98,7 @@ def prepare(job: TrainJob, dtype: runtime.ComputeType | None = None) -> Prepared
     config, data = job.model, _open_data(job)
     if job.token_rates != "any":
         paper.require_rates(data.tokens, paper.RATES[job.token_rates])
-    resumed = None if dtype else checkpoints.latest(job.model_dir)
+    resumed = None if dtype else checkpoints.described(job.model_dir)
     stored = stored_spec(resumed) if resumed else None
     ranges = {"source_vectors": data.tokens.source, "target_vectors": data.tokens.target}
     found = {name: _vectors(data.task, ids) for name, ids in ranges.items() if config.code_vectors}

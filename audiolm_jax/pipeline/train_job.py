@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -14,6 +14,7 @@ from audiolm_jax.models.layout import STAGES, LayoutName, StageName, TokenLayout
 from audiolm_jax.models.soundstorm import Passes, SoundStormSpec
 from audiolm_jax.models.spec import Spec
 from audiolm_jax.models.stage import StageSpec
+from audiolm_jax.models.stored import SPECS
 from audiolm_jax.storage.documents import TypedLocation
 from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.training.config import TrainerConfig
@@ -51,10 +52,15 @@ class StageConfig:
     token_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the earlier targets
     z_loss: NonNegativeFloat = 1e-4
     dtype: runtime.ComputeType | None = None  # None is the machine's fastest, chosen when a run starts
+    kind: str = StageSpec.FORMAT  # of an autoregressive stage: that, or one that users added to `SPECS`
 
     def __post_init__(self) -> None:
         if (self.name == "soundstorm") != (self.soundstorm is not None):
             raise UserError("The settings mix SoundStorm with another stage. Give one model file.")
+        if not issubclass(SPECS.get(self.kind, Spec), StageSpec) or (
+            self.soundstorm and self.kind != StageSpec.FORMAT
+        ):
+            raise UserError(f"The {self.name} stage has no kind {self.kind!r}. Give its --import_module.")
         if self.acoustic_only and self.name != "coarse":
             raise UserError(f"Only a coarse stage can be acoustic_only, and this is the {self.name} one.")
         if self.soundstorm and self.token_dropout:
@@ -83,7 +89,7 @@ class StageConfig:
         shared = tokens, self.network, self.dtype or dtype, self.z_loss
         if storm := self.soundstorm:
             return SoundStormSpec(*shared, flat=storm.flat, kernel=storm.kernel, passes=storm.passes)
-        return StageSpec(*shared, token_dropout=self.token_dropout)
+        return cast(type[StageSpec], SPECS[self.kind])(*shared, token_dropout=self.token_dropout)
 
     def spec_without_records(self, streams: Mapping[StreamName, Stream], dtype: runtime.ComputeType) -> Spec:
         grid_rate = min(stream.frame_rate for stream in streams.values())

@@ -50,6 +50,9 @@ def sampler(spec: Spec, records: Records) -> Callable[[Mapping[str, Any]], dict[
             log.warning("No audio samples: %s", error)
             return {}
         clips = _generated(spec.with_weights(weights), records)
-        return {name: Clip(codec.decode(codes), codec.sample_rate) for name, codes in clips.items()}
+        return {
+            name: Clip(codec.decode(codes), codec.sample_rate, generated=True)
+            for name, codes in clips.items()
+        }
 
     return sample if spec.tokens.acoustic else None

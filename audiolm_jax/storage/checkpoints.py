@@ -1,6 +1,8 @@
 """Orbax checkpoints: checkpoint_<step>/ holds the weights, the optimizer's state and a description."""
 
+import contextlib
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -14,8 +16,31 @@ from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
 
+log = logging.getLogger(__name__)
+
 _PREFIX, _COMMITTED = "checkpoint", "commit_success.txt"
 _READERS, _HELD_OUT = "readers", "held_out"
+_CHECKED, _CHECKSUMS = ("weights", "optimizer"), "checksums"
+# TensorStore's words for a failure that says nothing about the files.
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+)
+
+
+class Damaged(UserError):
+    def __init__(self, path: Location, cause: str) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). Use another step, or train again from the last whole checkpoint."
+        )
+        self.cause = cause
+
+
+def _checksums(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The sum of each one's words, which is the same on the host and however it is sharded."""
+    return {name: x.view(f"u{x.dtype.itemsize}").sum(dtype=np.uint32) for name, x in arrays.items()}
+
+
+_checksums_on_devices = jax.jit(_checksums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +76,19 @@ class Checkpoint:
     path: Location
     step: int
 
+    def _json(self, item: str) -> Any:
+        try:
+            return documents.read_json(self.path / item / "metadata")
+        except (FileNotFoundError, UserError) as error:
+            raise Damaged(self.path, f"its {item} cannot be read") from error
+
     def description(self) -> Description:
-        return documents.read(self.path / "description" / "metadata", Description)
+        return documents.from_json(Description, self._json("description"), self.path)
 
     def held_out(self) -> HeldOut | None:
         """Only a stage has it, and only at a step that was evaluated."""
-        folder = self.path / _HELD_OUT
-        return documents.read(folder / "metadata", HeldOut) if folder.exists() else None
+        there = (self.path / _HELD_OUT).exists()
+        return documents.from_json(HeldOut, self._json(_HELD_OUT), self.path) if there else None
 
     def require_same(self, description: Description) -> None:
         """Refuses to go on as a run that would not have led here. The tokenizers may have moved."""
@@ -73,14 +104,36 @@ class Checkpoint:
         with ocp.StandardCheckpointer() as checkpointer:
             return checkpointer.restore(resolved(self.path / item), dict(shapes))
 
-    def read(self, item: str) -> dict[str, np.ndarray]:
-        """An item in this host's memory, whatever the other hosts are doing."""
+    def _unchecked(self, item: str) -> dict[str, np.ndarray]:
         alone = ocp.options.MultiprocessingOptions(jax.process_index(), {jax.process_index()}, "read")
         handler, path = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), resolved(self.path / item)
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             names = handler.metadata(path).keys()
             as_arrays = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
             return checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=as_arrays))
+
+    def read(self, item: str) -> dict[str, np.ndarray]:
+        """An item in this host's memory, whatever the other hosts are doing."""
+        try:
+            arrays = self._unchecked(item)
+        except Exception as error:  # each of Orbax's layers fails in its own way
+            passing = isinstance(error, (MemoryError, *files.refusals())) or _PASSING.search(str(error))
+            if passing and not isinstance(error, FileNotFoundError):
+                raise
+            raise Damaged(self.path, f"its {item} cannot be read") from error
+        if item in _CHECKED and _checksums(arrays) != self._json(_CHECKSUMS).get(item):
+            raise Damaged(self.path, f"the checksums of its {item} are wrong")
+        return arrays
+
+    def damage(self) -> str | None:
+        """It reads everything."""
+        try:
+            self.description(), self.held_out(), self.readers()
+            for item in _CHECKED:
+                self.read(item)
+        except Damaged as error:
+            return error.cause
+        return None
 
     def readers(self) -> list[bytes]:
         """The state of each of the data's readers, where a step's number alone does not give it."""
@@ -103,6 +156,20 @@ def _newest_first(model_dir: Location) -> Iterator[Checkpoint]:
 
 def latest(model_dir: Location) -> Checkpoint | None:
     return next(_newest_first(model_dir), None)
+
+
+def whole(model_dir: Location) -> Checkpoint | None:
+    """The latest that is not damaged."""
+    return next((x for x in _newest_first(model_dir) if not x.damage()), None)
+
+
+def described(model_dir: Location) -> Checkpoint | None:
+    """The latest whose description can be read. That takes no time, and all of one run's are the same."""
+    for checkpoint in _newest_first(model_dir):
+        with contextlib.suppress(Damaged):
+            checkpoint.description()
+            return checkpoint
+    return None
 
 
 def best(model_dir: Location) -> Checkpoint | None:
@@ -136,6 +203,23 @@ def remove_unfinished(model_dir: Location) -> None:
             files.remove_folder(path)
 
 
+def set_aside_damaged(model_dir: Location) -> None:
+    """Those after the last whole one. Their steps will be saved again."""
+    for checkpoint in _newest_first(model_dir):
+        if not (cause := checkpoint.damage()):
+            return
+        aside = model_dir / f"damaged_{checkpoint.path.name}"
+        if aside.exists():
+            files.remove_folder(aside)
+        files.move_folder(checkpoint.path, aside)
+        log.warning(
+            "%s is damaged (%s). It is now %s, and training falls back to the one before.",
+            checkpoint.path,
+            cause,
+            aside.name,
+        )
+
+
 class Writer:
     """Saves in the background. It keeps the last `keep`, the best, and every multiple of `keep_period`."""
 
@@ -166,7 +250,9 @@ class Writer:
         readers: Sequence[bytes] = (),
         held_out: HeldOut | None = None,
     ) -> None:
+        sums = jax.device_get([_checksums_on_devices(weights), _checksums_on_devices(optimizer)])
         items = {
+            _CHECKSUMS: ocp.args.JsonSave(dict(zip(_CHECKED, jax.tree.map(int, sums), strict=True))),
             "weights": ocp.args.StandardSave(weights),
             "optimizer": ocp.args.StandardSave(optimizer),
             "description": ocp.args.JsonSave(self._description),

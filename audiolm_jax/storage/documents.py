@@ -33,13 +33,13 @@ def from_json[D: Document](kind: type[D], content: Any, origin: Location) -> D:
     try:
         return pydantic.TypeAdapter(kind).validate_python(content)
     except pydantic.ValidationError as error:
-        raise UserError(f"{origin} is damaged ({first_problem(error)}).") from error
+        raise UserError(f"{origin} is damaged, or past a limit ({first_problem(error)}).") from error
 
 
 def read_json(path: Location) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
 
 
@@ -50,9 +50,11 @@ def write(path: Location, document: Document) -> None:
 def read[D: Document](path: Location, kind: type[D]) -> D:
     try:
         return from_json(kind, read_json(path), path)
-    except (FileNotFoundError, NotADirectoryError) as error:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         cause = f"it has no {path.name}" if path.parent.is_dir() else "there is no such folder"
-        raise UserError(f"Cannot open {path.parent} as {kind.FORMAT.replace('-', ' ')}: {cause}.") from error
+        raise UserError(
+            f"Cannot open {path.parent} as {kind.FORMAT.replace('-', ' ')}: {cause}. Check the path."
+        ) from error
 
 
 def differences(old: Document, new: Document) -> str:

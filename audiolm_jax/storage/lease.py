@@ -15,7 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from audiolm_jax import atomic, exits, files
+from audiolm_jax import atomic, exits, files, hosts
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _PREFIX = ".lease-"
 _BEATS_A_TERM = 6
-LONGEST_TERM = 45  # seconds
+SHORT_TERM, LONGEST_TERM = 10, 45  # seconds
 
 
 def _read(folder: Location) -> dict[int, list[str]]:
@@ -92,3 +92,12 @@ def held(folder: Location, term: float) -> Iterator[None]:
         released.set()
         renewer.join()
         path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def held_by_all(folder: Location, term: float | None = None) -> Iterator[None]:
+    """For a job on any number of hosts, each of which must enter it."""
+    hosts.require_shared(folder)
+    with contextlib.ExitStack() as stack:
+        hosts.on_first(lambda: stack.enter_context(held(folder, term or SHORT_TERM)))
+        yield

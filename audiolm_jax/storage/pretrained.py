@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 
-from audiolm_jax import atomic
+from audiolm_jax import atomic, limits
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import AnyPath, Location, in_bucket, location, resolved
 from audiolm_jax.storage import documents, tensors
@@ -50,6 +50,8 @@ class Pretrained:
         if not self._is_folder and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
             raise UserError(f"{name} is neither a folder nor a hub name such as kyutai/mimi.")
         self.config: dict[str, Any] = self.json(CONFIG)
+        if not isinstance(self.config, dict):
+            raise UserError(f"The {CONFIG} of {self.name} is no JSON object.")
         self._weights: Any = None
         self._digests: dict[str, str] = {}
         self._settings: dict[str, Any] = {}
@@ -73,11 +75,14 @@ class Pretrained:
         """The config of a tokenizer that this project trained."""
         return documents.from_json(kind, self.config, self._file(CONFIG))
 
-    def setting(self, key: str, default: Any = None) -> Any:
+    def setting(self, key: str, default: Any = None, most: int = limits.SETTING) -> Any:
         """A value of the config that shapes the output, and so the fingerprint."""
         value = self._settings[key] = self.config.get(key, default)
         if value is None:
             raise UserError(f"The {CONFIG} of {self.name} lacks {key}.")
+        for number in value if isinstance(value, list) else [value]:
+            if isinstance(number, int | float):
+                limits.require_within(f"In {self.name}, {key}", number, (0, most), "Use another copy.")
         return value
 
     def require(self, **supported: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from audiolm_jax import atomic, files
+from audiolm_jax import atomic, files, limits
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
 from audiolm_jax.storage import documents, records, riegeli, tensors
@@ -47,8 +47,8 @@ def begin(root: Location, manifest: RecordsManifest) -> None:
 def begin_stream(
     root: Location, name: StreamName, manifest: StreamManifest, vectors: np.ndarray | None
 ) -> None:
-    if manifest.stream.size > 2**16:
-        raise UserError(f"Records hold up to {2**16} codes a level, not {manifest.stream.size}.")
+    if manifest.stream.size > limits.CODES:
+        raise UserError(f"Records hold up to {limits.CODES} codes a level, not {manifest.stream.size}.")
     path = root / name / records.STREAM_MANIFEST
     if path.exists() and documents.read(path, StreamManifest).stream != manifest.stream:
         raise UserError(
@@ -110,11 +110,17 @@ def _finish_stream(root: Location, name: StreamName, manifest: RecordsManifest, 
     tensors.write(root / name / records.INDEX, index)
 
 
-def finish(root: Location, names: Sequence[StreamName]) -> dict[str, str]:
-    """Writes TFDS's metadata and the indexes once every shard is there. Returns the skipped files."""
+def reopen(root: Location, names: Iterable[StreamName]) -> None:
+    """Marks those streams, and so the records, as unfinished."""
+    for name in names:
+        for folder in (root, root / name):
+            (folder / records.INDEX).unlink(missing_ok=True)
+
+
+def finish(root: Location, names: Sequence[StreamName], skipped: dict[str, str]) -> dict[str, str]:
+    """Writes TFDS's metadata and the indexes once every shard is there. Returns all the skipped files."""
     manifest = documents.read(root / records.MANIFEST, RecordsManifest)
     index: dict[str, np.ndarray] = {}
-    skipped: dict[str, str] = {}
 
     def summary(shard: Shard) -> tuple[list[int], dict[str, str]]:
         listed = documents.read(shard.segments_path(root), SegmentList)
@@ -125,8 +131,12 @@ def finish(root: Location, names: Sequence[StreamName]) -> dict[str, str]:
             summaries = list(pool.map(summary, records.shards_of(manifest, split)))
             index[f"{split}/lengths"] = _joined((lengths for lengths, _ in summaries), np.int32)
             index[f"{split}/shard_starts"] = np.cumsum([0, *(len(lengths) for lengths, _ in summaries)])
-            skipped |= {source: why for _, reasons in summaries for source, why in reasons.items()}
+            skipped = skipped | {source: why for _, reasons in summaries for source, why in reasons.items()}
         for name in names:
-            _finish_stream(root, name, manifest, pool)
+            if not (root / name / records.INDEX).exists():
+                _finish_stream(root, name, manifest, pool)
+    atomic.write_text(
+        root / records.SKIPPED, "".join(f"{source}: {why}\n" for source, why in skipped.items())
+    )
     tensors.write(root / records.INDEX, index)
     return skipped

@@ -1,15 +1,17 @@
 """Tokenized audio: its layout on disk, and random access to it with no TensorFlow or TFDS."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import google_crc32c
 import numpy as np
 from jaxtyping import Float, Int
+from pydantic import BeforeValidator, Field
 
-from audiolm_jax import files, timegrid
+from audiolm_jax import files, limits, timegrid
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import AnyPath, Location, location
 from audiolm_jax.storage import documents, riegeli, tensors
@@ -18,8 +20,19 @@ StreamName = Literal["semantic", "acoustic"]
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 
-MANIFEST, INDEX = "records.json", "index.safetensors"
+MANIFEST, INDEX, SKIPPED = "records.json", "index.safetensors", "skipped.txt"
 STREAM_MANIFEST, VECTORS, PLACES = "stream.json", "vectors.safetensors", "places"
+
+
+def _rate(stored: object) -> Fraction:
+    """Fraction itself would spend hours on 1e999999999."""
+    if not re.fullmatch(r"\d{1,9}(/[1-9]\d{0,8})?", str(stored)):
+        raise ValueError("a rate is a whole number, or one over another")
+    limits.require_within("The rate", float(rate := Fraction(str(stored))), limits.FRAME_RATES, "")
+    return rate
+
+
+Rate = Annotated[Fraction, BeforeValidator(_rate)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +40,7 @@ class RecordsManifest:
     FORMAT: ClassVar[str] = "records"
     VERSION: ClassVar[int] = 1
 
-    grid_rate: Fraction  # segments start and end on this grid
+    grid_rate: Rate  # segments start and end on this grid
     shards: dict[Split, int]
     corpus: str  # a fingerprint of the files' names and sizes
 
@@ -36,9 +49,9 @@ class RecordsManifest:
 class Stream:
     """The tokens of one tokenizer."""
 
-    frame_rate: Fraction
-    levels: int
-    size: int  # codes a level
+    frame_rate: Rate
+    levels: Annotated[int, Field(ge=1, le=limits.LEVELS)]
+    size: Annotated[int, Field(ge=1, le=limits.CODES)]  # codes a level
     fingerprint: str
     of_codec: bool = False  # semantic tokens that are the codec's own first level
 

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from audiolm_jax.paths import Location
-from audiolm_jax.storage import documents
+from audiolm_jax.storage import documents, tensors
 
 _EXAMPLES = "examples"
 
@@ -37,6 +37,7 @@ class Example:
     clip: str
     row: str
     text: str
+    sound: tensors.Fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +58,16 @@ class Result:
     examples: list[Example]
 
 
-def example_path(folder: Location, table: str, index: int) -> Location:
-    return folder / _EXAMPLES / f"{table}_{index}.flac"
+def example_path(folder: Location, table: str, example: Example) -> Location:
+    return folder / _EXAMPLES / f"{table}_{example.sound}.flac"
 
 
 def write(folder: Location, result: Result) -> None:
+    """Its examples must be there. An earlier result keeps its own until it is replaced."""
     documents.write(folder / f"{result.table}.json", result)
+    kept = {example_path(folder, result.table, example) for example in result.examples}
+    for path in set((folder / _EXAMPLES).glob(f"{result.table}_{'[0-9a-f]' * 16}.flac")) - kept:
+        path.unlink()
 
 
 def is_result(path: Location) -> bool:

@@ -3,15 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from pydantic import Field
 
 from audiolm_jax import atomic, files
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location
+
+Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # for one that goes into a file's name
 
 
 def open_file(path: Location) -> Any:

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from audiolm_jax import limits
 from audiolm_jax.layers import quantizers
 from audiolm_jax.layers.convolutions import Signal
 from audiolm_jax.layers.windowed_transformer import WindowedBlock
@@ -37,7 +38,7 @@ def _transformer(layers: TorchLayers) -> nnx.List:
             down=layer.linear("mlp.fc2", bias=False),
             mlp_scale=layer.parameter("mlp_layer_scale.scale"),
             heads=source.setting("num_attention_heads"),
-            window=source.setting("sliding_window"),
+            window=source.setting("sliding_window", most=limits.WINDOW),
             rotary_base=base,
         )
 

@@ -5,11 +5,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from jaxtyping import Int
+from pydantic import Field
 
+from audiolm_jax import limits
 from audiolm_jax.audio import Wave
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import AnyPath, location, resolved
@@ -29,7 +31,7 @@ class SemanticManifest:
 
     encoder: str  # its name, for the record: the weights lie beside the manifest
     layer: int
-    pool: int
+    pool: Annotated[int, Field(ge=1, le=limits.FRAME_RATES[1])]
     dtype: ComputeType
     fingerprint: str
 

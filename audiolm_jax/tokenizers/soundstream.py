@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float, Int
 from pydantic import Field, PositiveInt
 
+from audiolm_jax import limits
 from audiolm_jax.layers import quantizers
 from audiolm_jax.layers.convolutions import CausalConv, CausalUpsample, History, Signal, elu
 from audiolm_jax.layers.draws import Draw
@@ -32,11 +33,11 @@ class SoundStreamConfig:
 
     sample_rate: PositiveInt = 16000
     channels: PositiveInt = 32  # of the first block. Each stride doubles them
-    strides: tuple[PositiveInt, ...] = (2, 4, 5, 8)
+    strides: Annotated[tuple[PositiveInt, ...], Field(max_length=8)] = (2, 4, 5, 8)
     fold: PositiveInt = 1  # samples that enter side by side, as channels. Above 1, no layer runs at full rate
     width: PositiveInt = 256
-    levels: PositiveInt = 12
-    codes: Annotated[int, Field(ge=2, le=2**16)] = 1024
+    levels: Annotated[PositiveInt, Field(le=limits.LEVELS)] = 12
+    codes: Annotated[int, Field(ge=2, le=limits.CODES)] = 1024
 
     @property
     def hop(self) -> int:

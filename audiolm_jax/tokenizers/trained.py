@@ -7,8 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from audiolm_jax.errors import UserError
-from audiolm_jax.layers.weights import template_of, weights_of, with_weights
+from audiolm_jax.layers.weights import template_of, weights_of, with_stored_weights
 from audiolm_jax.storage import documents, pretrained
 from audiolm_jax.storage.pretrained import Pretrained
 
@@ -21,9 +20,4 @@ def filled[M: nnx.Module](build: Callable[[nnx.Rngs], M], source: Pretrained, pr
     """What `build` makes, with the stored weights."""
     template = template_of(build)
     weights = {name: jnp.asarray(source.tensor(prefix + name)) for name in weights_of(template)}
-    for name, wanted in weights_of(template).items():
-        if weights[name].shape != wanted.shape:
-            raise UserError(
-                f"In {source.name}, the shape of {prefix}{name} does not fit {pretrained.CONFIG}."
-            )
-    return with_weights(template, weights)
+    return with_stored_weights(template, weights, f"{source.name}/{pretrained.CONFIG}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from audiolm_jax import sharding
+from audiolm_jax import limits, sharding
 from audiolm_jax.errors import UserError
 from audiolm_jax.storage.lease import LONGEST_TERM
 from audiolm_jax.training.optimizers import OptimizerConfig
@@ -14,7 +14,7 @@ from audiolm_jax.training.optimizers import OptimizerConfig
 @dataclasses.dataclass(frozen=True)
 class TrainerConfig:
     train_steps: PositiveInt  # absolute: a resumed run stops here too
-    batch_size: PositiveInt  # over all devices
+    batch_size: Annotated[PositiveInt, Field(le=limits.EXAMPLES)]  # over all devices
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     random_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 

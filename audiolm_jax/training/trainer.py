@@ -190,7 +190,7 @@ class _Loop:
 
 
 def _resume_point(description: checkpoints.Description, model_dir: Location) -> checkpoints.Checkpoint | None:
-    resumed = checkpoints.latest(model_dir)
+    resumed = checkpoints.described(model_dir)
     if resumed:
         resumed.require_same(description)
     return resumed
@@ -202,7 +202,7 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
     The first host calls `on_start` once there is work to do and everything has been checked.
     """
     steps, resumed = make_steps(problem.build, config), _resume_point(problem.description, model_dir)
-    if resumed and resumed.step >= config.train_steps:
+    if resumed and resumed.step >= config.train_steps and not resumed.damage():
         log.info("%s is at step %d already.", model_dir, resumed.step)
         return
     given = {} if resumed else problem.given_weights()
@@ -211,10 +211,11 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
 
     with contextlib.ExitStack() as held:
         still_alive = held.enter_context(stopping.watchdog(config.watchdog_seconds))
-        hosts.require_shared(model_dir)
-        hosts.on_first(lambda: held.enter_context(lease.held(model_dir, config.lease_seconds)))
+        held.enter_context(lease.held_by_all(model_dir, config.lease_seconds))
         hosts.on_first(lambda: checkpoints.remove_unfinished(model_dir))
+        hosts.on_first(lambda: checkpoints.set_aside_damaged(model_dir))
         resumed = _resume_point(problem.description, model_dir)  # the last holder may have saved since
+        given = {} if resumed else given or problem.given_weights()
         first, run_log = resumed.step if resumed else 0, None
         init_key, dropout_key = jax.random.split(jax.random.key(config.random_seed))
         state = _restore(resumed, steps.shapes) if resumed else steps.initial(init_key, given)
