@@ -8,4 +8,6 @@ from audiolm_jax.errors import UserError
 def require(extra: str, purpose: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise UserError(f"{purpose} needs {module}. In the checkout, run: pip install '.[{extra}]'")
+            raise UserError(
+                f"{purpose} needs {module}. Install the extra {extra}, as in: pip install '.[{extra}]'"
+            )

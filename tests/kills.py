@@ -147,8 +147,9 @@ def contents(out):
 
 def read_contents(out, log):
     """In a fork, since JAX must not start in the process that forks."""
-    assert not status_of(forked(lambda: print("\n" + json.dumps(contents(out))), log)), log.read_text()
-    return json.loads(log.read_text().splitlines()[-1])
+    reply = log.with_suffix(".json")
+    assert not status_of(forked(lambda: reply.write_text(json.dumps(contents(out))), log)), log.read_text()
+    return json.loads(reply.read_text())
 
 
 def require_nothing_wrong(found, expected):
