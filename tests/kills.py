@@ -8,6 +8,7 @@ small tmpfs, so run that under `unshare -rm`.
 
 import argparse
 import contextlib
+import hashlib
 import importlib
 import json
 import os
@@ -32,7 +33,8 @@ from audiolm_jax.data import shards
 from audiolm_jax.models import classifier
 from audiolm_jax.storage import checkpoints, lease, tensors
 
-COMMANDS = ("fit-semantic", "tokenize", "train", "export", "generate", "eval", "run")
+COMMANDS = ("download", "fit-semantic", "tokenize", "train", "export", "generate")
+COMMANDS += ("diagnose", "eval", "report", "run")
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmtree"}
 _SIZES = {"layers": 1, "width": 8, "heads": 1, "mlp_width": 8}
 _PERIODS = {
@@ -80,7 +82,28 @@ def arguments(name, audio, out):
         + [f"--gin.SemanticConfig.{key}={x}" for key, x in fit.items()]
         + [f"--gin.RunConfig.{key}={x}" for key, x in run.items()],
     }
+    flags |= {"diagnose": [bundle, audio / "ann/clip1.wav", to], "report": [STORED / "listening", to]}
     return [name, *map(str, flags[name])]
+
+
+@contextlib.contextmanager
+def download_of(audio, out):
+    """From a server of its own."""
+    archive = Path(shutil.make_archive(audio, "tar", audio.parent, audio.name))
+    server = [sys.executable, "-um", "http.server", "--bind=127.0.0.1", f"--directory={archive.parent}", "0"]
+    with subprocess.Popen(server, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        url = re.search(r"http://[\d.:]+/", process.stdout.readline())[0] + archive.name
+        checksum = hashlib.md5(archive.read_bytes()).hexdigest()
+        try:
+            yield [
+                "download",
+                "libri-light/small",
+                f"--url={url}",
+                f"--checksum=md5:{checksum}",
+                f"--out={out}",
+            ]
+        finally:
+            process.terminate()
 
 
 def forked(action, log):
@@ -170,9 +193,7 @@ def small_disk(folder, size):
         subprocess.run(["umount", folder], check=True)
 
 
-def trial(name, folder, kills, rng, full_disk):
-    out, log = folder / "disk/out", folder / "log"
-    line = arguments(name, folder / "audio", out)
+def trial(line, out, log, kills, rng, full_disk):
     for _ in range(2 if kills > 5 else 1):  # the second finds its programs compiled, as the others will
         shutil.rmtree(out.parent, ignore_errors=True)
         out.parent.mkdir()
@@ -192,7 +213,7 @@ def trial(name, folder, kills, rng, full_disk):
         shutil.rmtree(out.parent)
         out.parent.mkdir()
         if full_disk:
-            with small_disk(out.parent, rng.randrange(4096, size)) as make_room:
+            with small_disk(out.parent, rng.randrange(4096, size, 4096)) as make_room:
                 status, text = attempt(line, out, log), log.read_text()
                 assert status, "it fitted"
                 assert "Make room" in text and "Traceback" not in text, text
@@ -210,7 +231,7 @@ def trial(name, folder, kills, rng, full_disk):
             done += 1
             require_nothing_wrong(read_contents(out, log), expected)
         finish()
-    print(f"{name}: {done} {'full disks' if full_disk else 'kills'}, and nothing lost", flush=True)
+    print(f"{line[0]}: {done} {'full disks' if full_disk else 'kills'}, and nothing lost", flush=True)
 
 
 def main():
@@ -229,7 +250,15 @@ def main():
     for speaker, seconds in (("ann", [3.2, 1.4]), ("bob", [3.3, 1.5])):
         write_corpus(folder / "audio" / speaker, seconds)
     for name in flags.commands:
-        trial(name, folder, flags.kills, random.Random(f"{flags.seed} {name}"), flags.full_disk)
+        places = folder / "audio", (out := folder / "disk/out")
+        with (
+            download_of(*places)
+            if name == "download"
+            else contextlib.nullcontext(arguments(name, *places)) as line
+        ):
+            trial(
+                line, out, folder / "log", flags.kills, random.Random(f"{flags.seed} {name}"), flags.full_disk
+            )
 
 
 if __name__ == "__main__":

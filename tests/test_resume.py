@@ -19,7 +19,7 @@ from audiolm_jax.data.tasks import Task
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.losses import Total
 from audiolm_jax.models.stage import Stage
-from audiolm_jax.storage import checkpoints, lease
+from audiolm_jax.storage import checkpoint_writer, checkpoints, lease
 from audiolm_jax.training import logs, stopping, trainer
 
 SETTINGS = {"checkpoint_period": 5, "eval_period": 4, "log_period": 1, "lease_seconds": 1}
@@ -59,7 +59,7 @@ def assert_same_run(model_dir, undisturbed):
         (Stage, "loss", 1, 1),  # while the step is compiled
         (logs.RunLog, "before_step", 3, 3),
         (trainer._Loop, "_on_devices", 6, 4),  # between two batches of an evaluation
-        (checkpoints.Writer, "save", 1, 5),
+        (checkpoint_writer.Writer, "save", 1, 5),
     ],
 )
 def test_sigterm_saves_and_the_rest_is_as_if_unbroken(

@@ -158,6 +158,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(_AboveProgressBars())
     log.propagate = False
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)  # Orbax raises those too
     signal.signal(signal.SIGTERM, _on_sigterm)
     sys.unraisablehook = _on_unraisable
     try:

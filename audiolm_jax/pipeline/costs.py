@@ -17,14 +17,14 @@ from audiolm_jax.models.spec import Spec
 from audiolm_jax.models.w2v_bert import W2vBertTraining
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
 from audiolm_jax.pipeline.pretrain import TokenizerJob
+from audiolm_jax.pipeline.run_config import USUAL_ENCODER_RATE, RunConfig
 from audiolm_jax.pipeline.train_job import TrainJob
-from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.tokenizers.interfaces import Codec
 
 _REFERENCE_FLOPS = 430e9  # of that product, where the rates were measured
 _SPEAKING, _ENCODER_LAYER, _CODEC = 0.077, 0.009, 0.054  # seconds for each second of audio
 _STARTUP = 12  # seconds to load weights or to compile, on any machine
-_ENCODER_RATE, _ENCODER_LAYER_BYTES, _CODEC_BYTES, _FLAC_BYTES = 50, 97e6, 385e6, 27e3
+_ENCODER_LAYER_BYTES, _CODEC_BYTES, _FLAC_BYTES = 97e6, 385e6, 27e3
 _EVALUATING, _EVALUATION_BYTES = 650, 140e6  # seconds, but for decoding
 _EVALUATED_SECONDS = 100  # of audio, were each clip decoded alone
 _CACHED_WIDTH = 400  # a model this wide spends half its time outside the matrix products
@@ -52,29 +52,24 @@ class Estimator:
     def __init__(
         self,
         seconds: float,
-        semantic: SemanticConfig | None,
+        config: RunConfig,
         encoder: W2vBertTraining | None,
         codec: Codec | SoundStreamTraining,
-        levels: int,
     ) -> None:
         """For a corpus of `seconds`. With no `encoder` to train, it is a pretrained one."""
-        self._seconds, self._levels = seconds, levels
+        self._seconds = seconds
         self._flops = runtime.peak_flops()
         self._slowdown = _REFERENCE_FLOPS / self._flops
-        depth = semantic.layer if semantic else 0
+        depth = config.semantic.layer if config.semantic else 0
         layers = depth * _ENCODER_LAYER * self._slowdown, depth * _ENCODER_LAYER_BYTES
-        self._encoder = self._own(encoder) if encoder else _Tokenizer(Fraction(_ENCODER_RATE), *layers)
+        self._encoder = self._own(encoder) if encoder else _Tokenizer(USUAL_ENCODER_RATE, *layers)
         if isinstance(codec, Codec):
             self._codec = _Tokenizer(codec.exact_frame_rate, _CODEC * self._slowdown, _CODEC_BYTES)
-            self._codes, self._sample_rate = codec.codebook_size, codec.sample_rate
+            codes, self._sample_rate = codec.codebook_size, codec.sample_rate
         else:
             self._codec = self._own(codec)
-            self._codes, self._sample_rate = codec.network.codes, codec.network.sample_rate
-        if semantic:
-            rate = self._encoder.rate / semantic.pool_at(self._encoder.rate)
-            self._semantic = Stream(rate, 1, semantic.clusters, "")
-        else:
-            self._semantic = Stream(self._codec.rate, 1, self._codes, "", of_codec=True)
+            codes, self._sample_rate = codec.network.codes, codec.network.sample_rate
+        self._streams = config.streams(self._codec.rate, codes, self._encoder.rate)
 
     def _own(self, model: Pretraining) -> _Tokenizer:
         return _Tokenizer(
@@ -93,22 +88,18 @@ class Estimator:
         )
 
     def fit(self, config: SemanticConfig) -> Cost:
-        seconds = min(self._seconds, float(config.max_frames / self._semantic.frame_rate))
+        seconds = min(self._seconds, float(config.max_frames / self._streams["semantic"].frame_rate))
         time = seconds * self._encoder.seconds
         return Cost(f"{seconds / 60:.1f} min of audio", _STARTUP + time, self._encoder.disk_bytes)
 
     def tokenize(self) -> Cost:
         time = self._seconds * (self._encoder.seconds + self._codec.seconds)
-        tokens = self._seconds * (self._semantic.frame_rate + self._codec.rate * self._levels)
+        tokens = self._seconds * sum(x.frame_rate * x.levels for x in self._streams.values())
         return Cost(f"{self._seconds / 60:.1f} min of audio", _STARTUP + time, 2 * tokens)
 
     def spec(self, job: TrainJob) -> Spec:
         """As it will be if the records turn out as expected."""
-        streams: dict[StreamName, Stream] = {
-            "semantic": self._semantic,
-            "acoustic": Stream(self._codec.rate, self._levels, self._codes, ""),
-        }
-        return job.model.spec_without_records(streams, "float32")
+        return job.model.spec_without_records(self._streams, "float32")
 
     def _parameters(self, job: TrainJob) -> float:
         """Roughly: those that a position meets."""

@@ -35,7 +35,6 @@ from audiolm_jax.training.logs import parameter_count
 from audiolm_jax.training.steps import Steps, make_steps
 
 _MIMI = Stream(Fraction(25, 2), 12, 2048, "")
-_W2V_BERT_RATE = Fraction(50)
 
 Streams = Mapping[StreamName, Stream]
 _COMPILER_OPTIONS: dict[str, Any] = {
@@ -125,11 +124,7 @@ def default_streams(config: RunConfig) -> Streams:
         or (semantic and semantic.encoder != SemanticConfig.encoder)
     ):
         raise UserError("plan knows only the default tokenizers' rates. Tokenize, and plan each stage's job.")
-    acoustic = dataclasses.replace(_MIMI, levels=config.levels)
-    if semantic is None:
-        return {"semantic": dataclasses.replace(_MIMI, levels=1, of_codec=True), "acoustic": acoustic}
-    rate = _W2V_BERT_RATE / semantic.pool_at(_W2V_BERT_RATE)
-    return {"semantic": Stream(rate, 1, semantic.clusters, ""), "acoustic": acoustic}
+    return config.streams(_MIMI.frame_rate, _MIMI.size)
 
 
 def _workload(job: TrainJob | TokenizerJob, streams: Streams | None) -> Workload:

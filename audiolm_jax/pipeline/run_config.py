@@ -1,6 +1,7 @@
 """What a run is told beside its stages. It lies apart so that reading gin files imports no TFDS."""
 
 import dataclasses
+from fractions import Fraction
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -9,8 +10,10 @@ from audiolm_jax.data import fidelity, spoken_grammar
 from audiolm_jax.errors import UserError
 from audiolm_jax.models.layout import AUTOREGRESSIVE, StageName
 from audiolm_jax.pipeline.fit_semantic import SemanticConfig
+from audiolm_jax.storage.records import Stream, StreamName
 from audiolm_jax.tokenizers.registry import DEFAULT_CODEC, DEFAULT_LEVELS
 
+USUAL_ENCODER_RATE = Fraction(50)
 TokenizerName = Literal["codec", "encoder"]
 TOKENIZERS: tuple[TokenizerName, ...] = get_args(TokenizerName)
 
@@ -45,6 +48,16 @@ class RunConfig:
     @property
     def prompt(self) -> float:
         return self.prompt_seconds or 0.3 * self.sample_seconds
+
+    def streams(
+        self, codec_rate: Fraction, codes: int, encoder_rate: Fraction | None = None
+    ) -> dict[StreamName, Stream]:
+        """What its records will hold. A pretrained encoder is taken to have the default one's rate."""
+        semantic = Stream(codec_rate, 1, codes, "", of_codec=True)
+        if self.semantic:
+            rate = encoder_rate or USUAL_ENCODER_RATE
+            semantic = Stream(rate / self.semantic.pool_at(rate), 1, self.semantic.clusters, "")
+        return {"semantic": semantic, "acoustic": Stream(codec_rate, self.levels, codes, "")}
 
     @property
     def recipes(self) -> dict[TokenizerName, str]:

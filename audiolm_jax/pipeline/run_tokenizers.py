@@ -55,7 +55,7 @@ class RunTokenizers:
             codec.require_semantic()
         if encoder and config.semantic:
             check_layer("The encoder", config.semantic.layer, 2 * encoder.network.network.layers)
-        return costs.Estimator(seconds, config.semantic, encoder, codec, config.levels)
+        return costs.Estimator(seconds, config, encoder, codec)
 
     def _make(self, name: TokenizerName, corpus: Callable[[], Corpus]) -> None:
         job, config_text = self._jobs[name]

@@ -1,6 +1,8 @@
 """Dashboards: TensorBoard always, and Weights & Biases on request."""
 
+import contextlib
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,30 +24,44 @@ def _wav(clip: Clip) -> bytes:
         return Path(folder, "clip.wav").read_bytes()
 
 
-class TensorBoard:
-    def __init__(self, folder: Path, first_step: int) -> None:
-        import tensorboardX  # here, since it imports PyTorch where that is installed
+def _events_file(folder: Path, step: int) -> Any:
+    from tensorboardX.event_file_writer import EventsWriter  # here, since it imports PyTorch if that is there
 
-        self._folder = folder
-        self._writer = tensorboardX.SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
+    folder.mkdir(parents=True, exist_ok=True)
+    return EventsWriter(str(folder / "events"), f".{step}")
+
+
+def _event(step: int, **content: Any) -> Any:
+    from tensorboardX.proto.event_pb2 import Event
+
+    return Event(wall_time=time.time(), step=step, **content)
+
+
+class TensorBoard:
+    """In the caller's thread: tensorboardX's own would die on a full disk, and then block the run."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder, self._writer = folder, _events_file(folder, first_step)
+        # TensorBoard then drops what an earlier start logged from this step on.
+        self._writer.write_event(_event(first_step, session_log={"status": "START"}))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name if "/" in name else f"train/{name}", value, step)
+        scalars = [
+            {"tag": name if "/" in name else f"train/{name}", "simple_value": x} for name, x in values.items()
+        ]
+        self._writer.write_event(_event(step, summary={"value": scalars}))
+        self._writer.flush()
 
     def write_audio(self, step: int, clips: Mapping[str, Clip]) -> None:
-        """In a file of its own, which a bucket then gets only once. `add_audio` would need libsndfile."""
-        from tensorboardX import FileWriter
-        from tensorboardX.proto.summary_pb2 import Summary
+        """In a file of its own, which a bucket then gets only once."""
 
-        summary = Summary()
-        for name, clip in clips.items():
-            sound = summary.value.add(tag=name).audio
-            sound.sample_rate, sound.num_channels, sound.length_frames = clip.sample_rate, 1, len(clip.wave)
-            sound.encoded_audio_string, sound.content_type = _wav(clip), "audio/wav"
-        writer = FileWriter(str(self._folder / "samples"), filename_suffix=f".{step}")
-        writer.add_summary(summary, step)
-        writer.close()
+        def sound(clip: Clip) -> dict[str, Any]:
+            sizes = {"sample_rate": clip.sample_rate, "num_channels": 1, "length_frames": len(clip.wave)}
+            return sizes | {"encoded_audio_string": _wav(clip), "content_type": "audio/wav"}
+
+        sounds = [{"tag": name, "audio": sound(clip)} for name, clip in clips.items()]
+        with contextlib.closing(_events_file(self._folder / "samples", step)) as writer:
+            writer.write_event(_event(step, summary={"value": sounds}))
 
     def close(self) -> None:
         self._writer.close()

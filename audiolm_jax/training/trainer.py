@@ -17,7 +17,7 @@ from audiolm_jax.errors import UserError
 from audiolm_jax.exits import PreemptedTogether
 from audiolm_jax.models.losses import Metrics
 from audiolm_jax.paths import Location
-from audiolm_jax.storage import checkpoints, documents, lease
+from audiolm_jax.storage import checkpoint_writer, checkpoints, documents, lease
 from audiolm_jax.training import boards, host_rows, logs, memory, stopping
 from audiolm_jax.training.config import TrainerConfig
 from audiolm_jax.training.optimizers import learning_rate
@@ -61,7 +61,7 @@ class _Loop:
     config: TrainerConfig
     model_dir: Location
     steps: Steps
-    writer: checkpoints.Writer
+    writer: checkpoint_writer.Writer
     run_log: logs.RunLog | None
     told_to_stop: Callable[[], bool]
     still_alive: Callable[[], None]
@@ -212,8 +212,8 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
     with contextlib.ExitStack() as held:
         still_alive = held.enter_context(stopping.watchdog(config.watchdog_seconds))
         held.enter_context(lease.held_by_all(model_dir, config.lease_seconds))
-        hosts.on_first(lambda: checkpoints.remove_unfinished(model_dir))
-        hosts.on_first(lambda: checkpoints.set_aside_damaged(model_dir))
+        hosts.on_first(lambda: checkpoint_writer.remove_unfinished(model_dir))
+        hosts.on_first(lambda: checkpoint_writer.set_aside_damaged(model_dir))
         resumed = _resume_point(problem.description, model_dir)  # the last holder may have saved since
         given = {} if resumed else given or problem.given_weights()
         first, run_log = resumed.step if resumed else 0, None
@@ -226,7 +226,7 @@ def train(problem: Problem, config: TrainerConfig, model_dir: Location, on_start
             run_log = logs.RunLog(model_dir, first, config, documents.to_json(problem.description))
             held.callback(run_log.close)
         told_to_stop = held.enter_context(stopping.on_sigterm())
-        writer = checkpoints.Writer(
+        writer = checkpoint_writer.Writer(
             model_dir, problem.description, config.keep_checkpoints, config.keep_period
         )
         held.callback(writer.close)
