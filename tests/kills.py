@@ -206,7 +206,8 @@ def trial(line, out, log, kills, rng, full_disk):
     def finish():
         if attempt(line, out, log):  # a command that makes a new folder says so if it was done already
             assert "already exists" in log.read_text(), log.read_text()
-        found = read_contents(out, log)
+        # A kill just after the last save leaves an older checkpoint too.
+        found = {x: y for x, y in read_contents(out, log).items() if x in expected or "checkpoint_" not in x}
         assert found == expected, [x for x in found | expected if found.get(x) != expected.get(x)]
 
     while done < kills:

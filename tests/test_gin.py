@@ -198,6 +198,6 @@ def test_a_run_refuses_what_it_would_not_apply(run_of, flag, message):
 
 
 def test_help_imports_no_slow_library():
-    script = "import sys, audiolm_jax.cli.main as m; m._parser(); print(*sys.modules)"
+    script = "import sys, audiolm_jax.cli.main as m; m.parse(['train']); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"jax", "numpy", "pydantic", "fsspec", "tqdm"} & set(imported) == set()

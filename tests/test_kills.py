@@ -14,7 +14,7 @@ def trials(*arguments, prefix=()):
     return result.stdout.splitlines()
 
 
-@pytest.mark.parametrize("commands", [("tokenize", "train", "export"), slow(("eval", "run", "generate"))])
+@pytest.mark.parametrize("commands", [("tokenize", "train"), slow(("export", "eval", "run", "generate"))])
 def test_kills_at_seeded_moments_lose_nothing(commands, tmp_path):
     assert trials("--kills=2", tmp_path, *commands) == [f"{x}: 2 kills, and nothing lost" for x in commands]
 

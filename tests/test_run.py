@@ -348,9 +348,11 @@ def test_parts_that_do_not_belong_together_are_refused(out, records_dir, semanti
 
     bundle = shutil.copytree(out / "bundle", tmp_path / "bundle")
     shutil.copy(bundle / "coarse.safetensors", bundle / "fine.safetensors")
+    put_stages(bundle, [])  # so that the sizes are right
     with pytest.raises(UserError, match="not hold the weights that were exported"):
         audiolm_jax.load(bundle).generate(acoustic="autoregressive")
     shutil.copytree(other_codec, bundle / "codec", dirs_exist_ok=True)
+    put_stages(bundle, [])
     with pytest.raises(UserError, match="not the tokenizer"):
         audiolm_jax.load(bundle).generate(acoustic="autoregressive")
 
@@ -407,4 +409,6 @@ def test_bad_folders_leave_nothing_behind(command, tmp_path):
 def test_an_error_is_one_sentence_and_a_failing_exit(tmp_path):
     result = in_new_process("generate", "nowhere", "--out=a.wav", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr == "audiolm: Cannot open nowhere as bundle: there is no such folder.\n"
+    assert (
+        result.stderr == "audiolm: Cannot open nowhere as bundle: there is no such folder. Check the path.\n"
+    )

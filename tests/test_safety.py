@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import socket
 import subprocess
@@ -56,6 +55,9 @@ HUGE = [
     ("semantic_tokenizer/encoder/config.json", "network.layers", 10**9),
 ]
 REFUSALS = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (90, 90))
 import sys, numpy as np, audiolm_jax
 from audiolm_jax import Clip, load, read_audio
 good, slow, wide, *huge = sys.argv[1:]
@@ -86,10 +88,6 @@ def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path
     for folder, edit in zip(huge, HUGE, strict=True):
         change(folder, *edit)
 
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
-        resource.setrlimit(resource.RLIMIT_CPU, (90, 90))
-
     command = [
         sys.executable,
         "-c",
@@ -98,7 +96,7 @@ def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path
         tmp_path / "slow.wav",
         tmp_path / "wide.wav",
     ]
-    result = subprocess.run([*command, *huge], capture_output=True, text=True, check=False, preexec_fn=cap)
+    result = subprocess.run([*command, *huge], capture_output=True, text=True, check=False)
     assert (result.returncode, len(result.stdout.splitlines())) == (0, len(HUGE) + 7), (
         result.stderr + result.stdout
     )

@@ -1,20 +1,21 @@
 """All that changes a model directory's checkpoints. Only the holder of its lease may."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from audiolm_jax import files
-from audiolm_jax.paths import Location, resolved
+from audiolm_jax import files, hosts
+from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
 from audiolm_jax.storage.checkpoints import (
     CHECKED,
     CHECKSUMS,
+    COMMITTED,
     HELD_OUT,
     PREFIX,
     READERS,
@@ -64,15 +65,23 @@ class Writer:
         self._keep, self._keep_period, so_far = keep, keep_period, best(model_dir)
         self._lowest = so_far.held_out() if so_far else None
         self._best_step = so_far.step if so_far and self._lowest else None
-        options = ocp.CheckpointManagerOptions(step_prefix=PREFIX, preservation_policy=self)
+        options = ocp.CheckpointManagerOptions(step_prefix=PREFIX)
         self._manager = ocp.CheckpointManager(resolved(model_dir), options=options)
-        self._description = documents.to_json(description)
+        self._model_dir, self._description = model_dir, documents.to_json(description)
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax asks at each save, oldest first, and deletes the others once that save is finished."""
-        period, steps = self._keep_period, [each.step for each in checkpoints]
-        kept = {*steps[-self._keep :], self._best_step}
-        return [step in kept or bool(period and step % period == 0) for step in steps]
+    def _prune(self) -> None:
+        """Orbax would delete in place, and a kill then leave half a checkpoint under a finished one's name."""
+        self._manager.wait_until_finished()
+        if not hosts.is_first():
+            return
+        for old in list(newest_first(self._model_dir))[self._keep :]:
+            if old.step == self._best_step or (self._keep_period and old.step % self._keep_period == 0):
+                continue
+            if in_bucket(old.path):
+                (old.path / COMMITTED).unlink()
+            else:
+                files.move_folder(old.path, old.path.with_name(f"{old.path.name}.orbax-checkpoint-tmp"))
+        remove_unfinished(self._model_dir)
 
     def would_be_best(self, held_out: HeldOut | None) -> bool:
         return held_out is not None and held_out.replaces(self._lowest)
@@ -85,6 +94,7 @@ class Writer:
         readers: Sequence[bytes] = (),
         held_out: HeldOut | None = None,
     ) -> None:
+        self._prune()
         sums = jax.device_get([_checksums_on_devices(weights), _checksums_on_devices(optimizer)])
         items = {
             CHECKSUMS: ocp.args.JsonSave(dict(zip(CHECKED, jax.tree.map(int, sums), strict=True))),
@@ -103,4 +113,5 @@ class Writer:
 
     def close(self) -> None:
         """Waits for the last save."""
-        self._manager.close()
+        with contextlib.closing(self._manager):
+            self._prune()

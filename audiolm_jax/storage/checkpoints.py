@@ -15,7 +15,7 @@ from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location, in_bucket, resolved
 from audiolm_jax.storage import documents
 
-PREFIX, _COMMITTED = "checkpoint", "commit_success.txt"
+PREFIX, COMMITTED = "checkpoint", "commit_success.txt"
 READERS, HELD_OUT = "readers", "held_out"
 CHECKED, CHECKSUMS = ("weights", "optimizer"), "checksums"
 # TensorStore's words for a failure that says nothing about the files.
@@ -138,7 +138,7 @@ class Checkpoint:
 def finished_at(path: Location) -> Checkpoint | None:
     match = re.fullmatch(rf"{PREFIX}_(\d+)", path.name)
     # On a disk an unfinished one has a suffix. A bucket cannot rename, so there Orbax marks the finished.
-    finished = match and ((path / _COMMITTED).exists() if in_bucket(path) else path.is_dir())
+    finished = match and ((path / COMMITTED).exists() if in_bucket(path) else path.is_dir())
     return Checkpoint(path, int(match[1])) if match and finished else None
 
 

@@ -46,10 +46,9 @@ class TensorBoard:
         self._writer.write_event(_event(first_step, session_log={"status": "START"}))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        scalars = [
-            {"tag": name if "/" in name else f"train/{name}", "simple_value": x} for name, x in values.items()
-        ]
-        self._writer.write_event(_event(step, summary={"value": scalars}))
+        for name, value in values.items():
+            scalar = {"tag": name if "/" in name else f"train/{name}", "simple_value": value}
+            self._writer.write_event(_event(step, summary={"value": [scalar]}))
         self._writer.flush()
 
     def write_audio(self, step: int, clips: Mapping[str, Clip]) -> None:
