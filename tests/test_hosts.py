@@ -100,6 +100,7 @@ def test_each_host_reads_its_own_rows_and_all_give_one_device_s_losses(
     assert_like_one_device(model_dir, one_device, 8)
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_a_process_ends_on_the_same_bits(command, many_hosts, hosts, tmp_path):
     output = launch(
         hosts, 4, *command(tmp_path / "m", 8, **MIXED), SIGNAL_ONCE=f"1 7 SIGKILL {tmp_path / 'done'}"

@@ -154,6 +154,7 @@ def test_killed_and_resumed_it_ends_on_the_same_weights_and_codebooks(out, train
 @pytest.mark.parametrize(
     ("name", "codebooks"), [("codec", "codebooks/vectors"), slow("encoder", "code_vectors")]
 )
+@pytest.mark.slow
 def test_four_devices_give_the_codebooks_of_one(out, train, tmp_path, name, codebooks):
     result = in_new_process(*train(name), env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
     assert result.returncode == 0, result.stderr
@@ -162,6 +163,7 @@ def test_four_devices_give_the_codebooks_of_one(out, train, tmp_path, name, code
     np.testing.assert_allclose(four, one, atol=1e-3 * abs(one).max())
 
 
+@pytest.mark.slow
 def test_a_decoder_learns_from_semantic_tokens_and_their_residuals(
     out, train, tmp_path, corpus_dir, semantic_dir, monkeypatch
 ):

@@ -54,6 +54,7 @@ def test_the_base_recipe_fits_one_gpu():
     }
 
 
+@pytest.mark.slow
 def test_a_step_that_would_not_fit_fails():
     flags = [
         "--gin_file=recipes/paper_semantic.gin",

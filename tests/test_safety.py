@@ -213,7 +213,11 @@ def test_no_damage_to_a_checkpoint_s_file_changes_its_arrays_in_silence(tmp_path
 
 
 @pytest.mark.filterwarnings(LATE_READS)
-@pytest.mark.parametrize("part", ["optimizer", slow("description")])
+@pytest.mark.parametrize(
+    ("anywhere", "part"),
+    [("disk", "optimizer"), slow("bucket", "optimizer"), slow("disk", "description")],
+    indirect=["anywhere"],
+)
 def test_training_falls_back_to_the_last_whole_checkpoint_and_says_so(anywhere, caplog, part):
     for name in files.listing(STORED / "model"):
         atomic.write_bytes(anywhere / name, (STORED / "model" / name).read_bytes())

@@ -70,7 +70,7 @@ class Writer:
         self._model_dir, self._description = model_dir, documents.to_json(description)
 
     def _prune(self) -> None:
-        """Orbax would delete in place, and a kill then leave half a checkpoint under a finished one's name."""
+        """Orbax would delete in place, where a kill leaves half a checkpoint under a finished one's name."""
         self._manager.wait_until_finished()
         if not hosts.is_first():
             return
