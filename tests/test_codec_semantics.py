@@ -1,5 +1,7 @@
 """The codec's own first level as the semantic tokens, as the recipe `small` has it."""
 
+import shutil
+
 import numpy as np
 import pytest
 from builders import SMALLEST, random_dac
@@ -67,6 +69,13 @@ def test_seeds_change_the_codes_only_where_the_spread_is_above_zero(out, corpus_
     for spread, same in ((0, True), (1, False)):
         first, second = (model.generate(semantic_from=clip, seed=n, spread=spread).codes for n in (0, 1))
         assert np.array_equal(first, second) == same
+
+
+def test_a_bundle_that_holds_a_file_of_the_user_s_is_not_replaced(command, out, tmp_path):
+    copy = shutil.copytree(out, tmp_path / "copy")
+    (copy / "bundle/notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=r"notes\.txt\. Move that out"):
+        execute([*command, f"--out={copy}", "--gin.TRAIN_STEPS=3"])
 
 
 def test_what_cannot_work_is_refused_at_once(command, tmp_path):

@@ -95,6 +95,22 @@ def test_a_download_that_never_began_leaves_nothing(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_folder_that_no_download_made_is_left_alone(tmp_path):
+    (tmp_path / "small").mkdir()
+    with serving(tar(MEMBERS)) as server, pytest.raises(UserError, match="small, which it did not make"):
+        get(server, tmp_path)
+    assert [path.name for path in tmp_path.rglob("*")] == ["small"]
+
+
+@pytest.mark.parametrize(("cuts", "checksum"), [([0, 0], []), ([], [f"--checksum=md5:{'0' * 32}"])])
+def test_no_message_shows_a_password_or_a_signed_query(tmp_path, caplog, cuts, checksum):
+    with serving(tar(MEMBERS), cuts) as server, pytest.raises((OSError, UserError)) as raised:
+        server.flags += [f"--url=http://me:hush@127.0.0.1:{server.server_port}/a?key=hush", *checksum]
+        get(server, tmp_path)
+    assert "127.0.0.1" in str(raised.value)
+    assert "hush" not in str(raised.value) + caplog.text
+
+
 def link(kind):
     entry = tarfile.TarInfo("link")
     entry.type, entry.linkname = kind, ".."

@@ -5,11 +5,11 @@ import struct
 import av
 import numpy as np
 import pytest
-from builders import melody
+from builders import STORED, melody
 
 from audiolm_jax import audio
 from audiolm_jax.cli.gin_statements import Reader
-from audiolm_jax.cli.main import parse
+from audiolm_jax.cli.main import execute, parse
 from audiolm_jax.data.abx_items import Item, as_text, read_items
 from audiolm_jax.data.corpus import listed
 from audiolm_jax.errors import UserError
@@ -112,6 +112,16 @@ def test_an_item_file_from_a_spreadsheet_reads_alike(tmp_path, separator):
     lines = ["Items of 2027 v2" + separator * 6, header.upper(), rows[0], separator * 6, rows[1]]
     (tmp_path / "a.item").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert read_items(tmp_path / "a.item") == items
+
+
+def test_pairs_whose_stem_has_two_files_are_refused(tmp_path):
+    for name in ("a.wav", "a.flac", "b.wav"):
+        audio.write_audio(tmp_path / "lexical/dev" / name, melody(0.2, 8000), 8000)
+    (tmp_path / "lexical/dev/gold.csv").write_text("id,filename,voice,correct\n1,a,x,1\n1,b,x,0\n")
+    with pytest.raises(UserError, match="the file a, and the audio has 2"):
+        execute(
+            ["eval", f"{STORED}/bundle", "--table=zerospeech", f"--audio={tmp_path}", f"--out={tmp_path}/out"]
+        )
 
 
 def test_a_gin_file_from_windows_reads_alike_or_is_named(tmp_path):

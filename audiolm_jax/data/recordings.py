@@ -1,10 +1,12 @@
 """One recording of a corpus: what is known of it unread, and what reading it gives."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import pydantic
@@ -47,6 +49,14 @@ def role_of(subset: str) -> Role:
     if subset.startswith(("test", "duplicate")):
         return "unused"
     return "validation" if subset.startswith(("dev", "val")) else "train"
+
+
+def require_distinct_stems(recordings: Iterable[Recording], namer: str) -> None:
+    """For a list that names files without their folders and suffixes."""
+    counts = collections.Counter(PurePosixPath(recording.source).stem for recording in recordings)
+    for stem, count in counts.items():
+        if count > 1:
+            raise UserError(f"{namer} the file {stem}, and the audio has {count} of that name. Keep one.")
 
 
 class _Activity(pydantic.BaseModel):

@@ -1,6 +1,5 @@
 """The ABX test of an item file and its audio, for any kind of token."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from audiolm_jax.data.abx_items import Item
-from audiolm_jax.data.recordings import Recording
+from audiolm_jax.data.recordings import Recording, require_distinct_stems
 from audiolm_jax.errors import Unsupported, UserError
 from audiolm_jax.evaluation import abx, intervals
 from audiolm_jax.evaluation.sheet import Sheet
@@ -38,9 +37,7 @@ class PhoneTest:
         named = [recording for recording in recordings if PurePosixPath(recording.source).stem in wanted]
         if not named:
             raise UserError(f"The audio has none of the files that the items name, such as {items[0].file}.")
-        stem, count = collections.Counter(PurePosixPath(x.source).stem for x in named).most_common(1)[0]
-        if count > 1:
-            raise UserError(f"The items name the file {stem}, and the audio has {count} of that name.")
+        require_distinct_stems(named, "The items name")
         chosen = choose(named, _RULE)
         self.files, self._work = chosen.utterances, work
         self._files = {PurePosixPath(file.name).stem: file for file in self.files}

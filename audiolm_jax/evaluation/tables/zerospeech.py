@@ -11,6 +11,7 @@ import numpy as np
 
 from audiolm_jax import atomic, hosts
 from audiolm_jax.data import corpus, slm21, spoken_sets
+from audiolm_jax.data.recordings import require_distinct_stems
 from audiolm_jax.errors import Unsupported, UserError
 from audiolm_jax.evaluation import intervals
 from audiolm_jax.evaluation.likelihood import log_likelihoods
@@ -52,7 +53,9 @@ def preference(pairs: Iterable[slm21.Pair], scores: Mapping[str, float]) -> Cell
 
 def _scores(subject: Subject, name: StageName, root: Location, part: str, sheet: Sheet) -> Scores:
     tokens = subject.engine.layouts[name]
-    chosen = choose(corpus.listed(root / part), Rule(float(1 / tokens.frame_rate), _LONGEST_SECONDS))
+    recordings = corpus.listed(root / part)
+    require_distinct_stems(recordings, f"The scores of {part} name")
+    chosen = choose(recordings, Rule(float(1 / tokens.frame_rate), _LONGEST_SECONDS))
     sheet.unscored |= {f"{part}/{clip}": reason for clip, reason in chosen.unscored.items()}
     tokens_of = subject.tokens(tokens.target.stream, chosen.utterances, tokens.frame_rate)
     stage = functools.cache(lambda: for_decoding(subject.engine.parts.stage(name)))
