@@ -12,7 +12,7 @@ from audiolm_jax import files
 from audiolm_jax.errors import UserError
 from audiolm_jax.paths import Location, in_bucket, resolved
 
-_FILLING = ".partial"  # marks a folder that is being filled file by file, and that a rerun may clear
+_FILLING = ".audiolm.partial"  # lists what a folder is being filled with, which a rerun may clear
 
 
 @contextlib.contextmanager
@@ -36,11 +36,24 @@ def half_filled(folder: Location) -> bool:
     return (folder / _FILLING).exists()
 
 
+def _left_by_filling(folder: Location) -> list[str]:
+    """Its manifest first. A marker can come with a copied folder, so only what lies inside counts."""
+    listed = json.loads((folder / _FILLING).read_bytes()) if half_filled(folder) else []
+    there = files.listing(folder) if listed else {}
+    return [
+        name
+        for name in reversed(listed)
+        if name in there and resolved(folder / name) == resolved(folder) / name
+    ]
+
+
 def require_vacant(folder: Location) -> None:
-    """Refuses a path that holds anything but hidden files."""
-    if not folder.exists() or half_filled(folder):
-        return
-    if not folder.is_dir() or any(folder.glob("[!.]*")):
+    """Refuses a path that holds anything but hidden files, and what an unfinished filling left."""
+    if half_filled(folder):
+        taken = bool(files.listing(folder).keys() - _left_by_filling(folder))
+    else:
+        taken = folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*")))
+    if taken:
         raise UserError(f"{folder} already exists and is not an empty folder. Remove it or choose another.")
 
 
@@ -65,9 +78,8 @@ def _fill(folder: Location, draft: Path) -> None:
     Readers open the manifest at its top first, so that goes last.
     """
     names = sorted(files.listing(draft), key=lambda name: name.endswith(".json") and "/" not in name)
-    if half_filled(folder):
-        for name in reversed(json.loads((folder / _FILLING).read_bytes())):
-            (folder / name).unlink(missing_ok=True)
+    for name in _left_by_filling(folder):
+        (folder / name).unlink()
     write_text(folder / _FILLING, json.dumps(names))
     for name in names:
         if in_bucket(folder):

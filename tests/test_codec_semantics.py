@@ -74,7 +74,7 @@ def test_seeds_change_the_codes_only_where_the_spread_is_above_zero(out, corpus_
 def test_a_bundle_that_holds_a_file_of_the_user_s_is_not_replaced(command, out, tmp_path):
     copy = shutil.copytree(out, tmp_path / "copy")
     (copy / "bundle/notes.txt").write_text("mine")
-    with pytest.raises(UserError, match=r"notes\.txt\. Move that out"):
+    with pytest.raises(UserError, match=r"notes\.txt\. Move that away"):
         execute([*command, f"--out={copy}", "--gin.TRAIN_STEPS=3"])
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,6 +185,32 @@ def test_a_folder_with_only_hidden_files_is_filled_and_keeps_them(tmp_path):
         atomic.write_text(draft / "sub/a.txt", "new")
     found = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
     assert found == {".DS_Store": "mine", "a.txt": "new"}
+
+
+def test_an_unfinished_folder_s_marker_can_have_nothing_else_deleted(tmp_path):
+    out, mine = tmp_path / "out", tmp_path / "mine/a.txt"
+    atomic.write_text(mine, "mine")
+    atomic.write_text(out / ".audiolm.partial", json.dumps(["../mine/a.txt", str(mine), "link/a.txt", "old"]))
+    (out / "old").write_text("left over")
+    for intruder, put in ((out / "link", lambda x: x.symlink_to(mine.parent)), (out / "b.txt", Path.touch)):
+        put(intruder)
+        with pytest.raises(UserError, match="not an empty folder"), atomic.new_folder(out):
+            pass
+        intruder.unlink()
+    with atomic.new_folder(out) as draft:
+        (draft / "new").touch()
+    assert mine.exists()
+    assert [path.name for path in out.iterdir()] == ["new"]
+
+
+def test_hidden_files_and_a_link_count_as_someone_else_s_part_of_a_bundle(bundle, tmp_path):
+    for name in (".DS_Store", "codec/._config.json", ".detector.json.partial"):
+        (bundle / name).touch()
+    assert not bundles.foreign_files(bundle)
+    atomic.write_text(bundle / ".git/HEAD", "mine")
+    assert bundles.foreign_files(bundle) == [bundle / ".git"]
+    (tmp_path / "link").symlink_to(STORED / "bundle")
+    assert bundles.foreign_files(tmp_path / "link") == [tmp_path / "link"]
 
 
 LATE_READS = "ignore::pytest.PytestUnraisableExceptionWarning"  # they outlive the one that failed

@@ -29,9 +29,7 @@ class StageSpec(Spec):
     FORMAT: ClassVar[str] = "stage"
     VERSION: ClassVar[int] = 1
 
-    mean_duration: Annotated[float, Field(ge=1, le=limits.POSITIONS)] = (
-        1.0  # frames a unit in the training data
-    )
+    mean_duration: Annotated[float, Field(ge=1, le=limits.POSITIONS)] = 1.0  # frames a unit, in training
     token_dropout: float = 0.0
 
     def build(self, rngs: nnx.Rngs) -> Stage:

@@ -93,15 +93,16 @@ class _Run:
             atomic.require_vacant(self._bundle)
         elif foreign := bundles.foreign_files(self._bundle):
             raise UserError(
-                f"The bundle will be replaced, and holds {self._bundle / foreign[0]}. Move that out."
+                f"The bundle will be replaced, and this run did not make {foreign[0]}. Move that away."
             )
 
     def _export(self) -> None:
-        if (self._bundle / bundles.MANIFEST).exists():  # this run's own, and outdated
+        self._require_own_bundle()  # again, since training may have taken days
+        if outdated := (self._bundle / bundles.MANIFEST).exists():
             for name in samples.names(layouts_of(Parts(self._bundle).specs)):
                 (self._samples / name).unlink(missing_ok=True)
         model_dirs = [job.model_dir for job, _ in self._jobs.values()]
-        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec, replace=True)
+        export(model_dirs, self._bundle, self._semantic, self._tokenizers.codec, replace=outdated)
 
     def _write_samples(self) -> None:
         written = records.Records(self._records)

@@ -18,6 +18,7 @@ from audiolm_jax.storage.results import Score
 MANIFEST, CARD = "bundle.json", "README.md"
 SEMANTIC_TOKENIZER, CODEC = "semantic_tokenizer", "codec"
 DETECTOR = "detector"  # begins the names of its files
+_LITTER = re.compile(r"\.DS_Store|\._.+|\..+\.partial")  # macOS's, and the drafts of a killed command
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +96,13 @@ def read_manifest(root: Location) -> BundleManifest:
     return manifest
 
 
-def foreign_files(root: Location) -> list[str]:
-    """Those that someone else put there."""
+def foreign_files(root: Path) -> list[Path]:
+    """Those that someone else put there, hidden ones included. A link to a bundle is itself such a file."""
+    if root.is_symlink():
+        return [root]
     own = read_manifest(root).files
-    return [name for name in files.listing(root) if name not in own and not _unlisted(name)]
+    shown = [root / name for name in files.listing(root) if name not in own and not _unlisted(name)]
+    return shown + sorted(path for path in root.rglob(".*") if not _LITTER.fullmatch(path.name))
 
 
 def write_weights(root: Location, name: str, weights: Mapping[str, np.ndarray]) -> str:
