@@ -95,7 +95,7 @@ class _Network(nnx.Module):
             x = tables.embedding[state.last]
             if conditioning is not None:
                 x += conditioning[every, (known + step) // target.levels]
-            hidden, caches = self.transformer.step(x, state.caches, step, position + step)
+            hidden, caches = self.transformer.step(x, state.caches, position + step)
             logits = stage.logits(tables, hidden, level)
             code_keys, duration_keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, step)))(
                 keys

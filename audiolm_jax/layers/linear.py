@@ -15,6 +15,8 @@ from jaxtyping import Float
 from audiolm_jax import sharding
 from audiolm_jax.runtime import ComputeType, on_cpu
 
+_FEW_ROWS = 32
+
 # For decoding. XLA's CPU back end runs `by_rows` at the speed of memory only if it is left to compile the
 # plain loop: not handed to a library, split into a tree, or given float32 copies of the weights made ahead of
 # it. The library gets each true product on its own: fused with others, they would run in float32.
@@ -42,14 +44,22 @@ def by_rows(
     matrix: Float[Array, "... outputs inputs"],
     result: DTypeLike = jnp.float32,
 ) -> Float[Array, "... rows outputs"]:
-    """x @ matrix.T. For one row, a CPU's library would spend longer repacking the matrix than using it."""
-    in_general = functools.partial(product, "...ri,...oi->...ro", x, matrix, result)
-    if x.shape[-2] > 1:
-        return in_general()
-    return lax.platform_dependent(
-        cpu=lambda: (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(-1)[..., None, :].astype(result),
-        default=in_general,
-    )
+    """x @ matrix.T. A CPU's library repacks the right side, which for few rows takes longer than using it."""
+
+    def in_general() -> Array:
+        return product("...ri,...oi->...ro", x, matrix, result)
+
+    def one_row() -> Array:
+        return (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(-1)[..., None, :].astype(result)
+
+    def sides_swapped() -> Array:
+        return transposed(product("...oi,...ri->...or", matrix, x, result))
+
+    if x.shape[-2] == 1:
+        return lax.platform_dependent(cpu=one_row, default=in_general)
+    if x.shape[-2] <= _FEW_ROWS and matrix.dtype == jnp.float32:
+        return lax.platform_dependent(cpu=sides_swapped, default=in_general)
+    return in_general()
 
 
 def transposed(x: Float[Array, "... rows columns"]) -> Float[Array, "... columns rows"]:

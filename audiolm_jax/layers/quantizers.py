@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from audiolm_jax.layers.linear import product
+from audiolm_jax.layers.linear import by_rows
 
 
 def nearest(
     x: Float[Array, "... frames width"], codebook: Float[Array, "codes width"]
 ) -> Int[Array, "... frames"]:
-    return jnp.argmin(jnp.square(codebook).sum(-1) - 2 * product("...fw,cw->...fc", x, codebook), axis=-1)
+    likeness = by_rows(x.reshape(-1, x.shape[-1]), codebook)
+    return jnp.argmin(jnp.square(codebook).sum(-1) - 2 * likeness, axis=-1).reshape(x.shape[:-1])
 
 
 def sums_by_code(

@@ -124,15 +124,15 @@ class CachedTransformer(nnx.Module):
         self,
         x: Float[Array, "batch width"],
         caches: list[Cache],
-        step: Int[Array, ""],
         position: Int[Array, "batch"],
     ) -> tuple[Float[Array, "batch width"], list[Cache]]:
-        """`step` counts from the prefill, and `position` from the start of the sequence."""
-        bias = ring_bias(self.relative_bias[...], caches[0].keys.shape[2], step, position)
+        bias = ring_bias(self.relative_bias[...], caches[0].keys.shape[2], position)
         x, updated = activation(x[:, None], self.dtype), []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = block(
-                x, functools.partial(cache.attend, bias=bias, step=step, dtype=self.dtype), NO_DROPOUT
+                x,
+                functools.partial(cache.attend, bias=bias, furthest=position.max(), dtype=self.dtype),
+                NO_DROPOUT,
             )
             updated.append(cache)
         return self.final_norm(x[:, 0]), updated
