@@ -49,13 +49,14 @@ def test_no_array_spans_time_by_time():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_bfloat16_products_of_any_shape_match_float32(seed):
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 2e-2), ("float32", 1e-5)])
+def test_products_of_any_shape_match_numpy_s(seed, dtype, bound):
     rng = np.random.default_rng(seed)
     rows, inputs, outputs = (int(rng.choice([1, 2, 3, 17, 64, 129])) for _ in range(3))
     x, weight, cotangent = (
         rng.normal(size=shape).astype(np.float32)
         for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
     )
-    actual = with_gradients(lambda x, weight: project(x, weight, "bfloat16"), (x, weight), cotangent)
+    actual = with_gradients(lambda x, weight: project(x, weight, dtype), (x, weight), cotangent)
     expected = x @ weight.T, cotangent @ weight, cotangent.T @ x
-    assert max(map(relative_error, actual, expected, strict=True)) < 2e-2
+    assert max(map(relative_error, actual, expected, strict=True)) < bound
