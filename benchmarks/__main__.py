@@ -39,9 +39,14 @@ def _line(name: str, row: dict[str, Any]) -> str:
         figures = (
             f"{row['size']:12}{row['seconds']:8.4g} s {row['peak_bytes'] / 1e9:4.1f} GB, the peer "
             f"{row['peer_seconds']:8.4g} s {row['peer_peak_bytes'] / 1e9:4.1f} GB: "
-            f"{row['ratio']:4.1f} times, {row['share_of_limit']:4.0%} of the limit"
+            f"{row['ratio']:4.1f} times"
         )
-    return f"{name:18}{figures}, {row['compile_seconds']:3.0f} s to compile  {_VERDICTS[row['met']]}"
+    return f"{name:18}{figures}, {row['compile_seconds']:3.0f} s to compile"
+
+
+def _verdict_line(name: str, row: dict[str, Any]) -> str:
+    share = "" if name == "startup" else f"{row['size']:12}{row['share_of_limit']:4.0%} of the limit  "
+    return f"{name:18}{share}{_VERDICTS[row['met']]}"
 
 
 def _rows(name: str, flags: argparse.Namespace, folder: str, limits: turns.Side) -> Iterator[dict[str, Any]]:
@@ -51,7 +56,8 @@ def _rows(name: str, flags: argparse.Namespace, folder: str, limits: turns.Side)
     work, machine = WORKS[name], limits.turns[-1]["work"]
     for size in work.sizes if machine["platform"] == "cpu" else work.gpu_sizes or work.sizes:
         setting = turns.Setting(name, size, machine["dtype"], folder, work.is_a_command)
-        yield comparison.compared(setting, limits, flags.tune_peer and work.is_a_command)
+        yield comparison.compared(setting, machine["platform"], flags.tune_peer and work.is_a_command)
+        limits.take_turn()
 
 
 def _worst(rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -66,8 +72,9 @@ def _worst(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def main() -> None:
-    flags, results = _flags(), {}
+    flags = _flags()
     names, table = flags.names or _NAMES, sys.stderr if flags.json else sys.stdout
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     comparison.install_peers()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("AUDIOLM_CACHE", folder)  # so that nothing is compiled yet
@@ -77,22 +84,22 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", "benchmarks.inputs", folder], cwd=turns.ROOT, check=True)
         with turns.started("limits", turns.Setting("limits", 0, "", folder, True)) as limits:
             machine = limits.take_turn()["work"]
-            for name in names:
-                rows = []
+            for name, rows in results.items():
                 for row in _rows(name, flags, folder, limits):
                     rows.append(row)
                     print(_line(name, row), file=table, flush=True)
-                results[name] = _worst(rows)
-    machine["rates"] = {
-        key: max(turn["work"]["rates"][key] for turn in limits.turns) for key in machine["rates"]
-    }
+    machine["rates"] = comparison.best_rates(limits)
     rates = (
         f"{x / 1e9:,.0f} " + ("GB/s" if key == "bytes" else f"GFLOP/s in {key}")
         for key, x in machine["rates"].items()
     )
     print(f"{machine['device']}: {', '.join(rates)}", file=table)
+    for name, rows in results.items():
+        for row in rows:
+            row.update({} if name == "startup" else comparison.verdict(name, row, machine["rates"]))
+            print(_verdict_line(name, row), file=table)
     if flags.json:
-        print(json.dumps(results | {"machine": machine}))
+        print(json.dumps({name: _worst(rows) for name, rows in results.items()} | {"machine": machine}))
 
 
 if __name__ == "__main__":

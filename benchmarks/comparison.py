@@ -1,4 +1,4 @@
-"""One work at one size: both sides by turns, between two measurements of the machine's limits."""
+"""One work at one size: both sides by turns, and the verdict by the machine's limits."""
 
 import os
 import subprocess
@@ -39,29 +39,34 @@ def _by_turns(ours: Setting, peer: Setting) -> tuple[Side, Side]:
     return us, them
 
 
-def compared(setting: Setting, limits: Side, tune_peer: bool) -> dict[str, Any]:
+def compared(setting: Setting, platform: str, tune_peer: bool) -> dict[str, Any]:
     """The peer counts with its faster compute type."""
-    work, before = WORKS[setting.name], limits.turns[-1]["work"]
-    dtypes = {setting.dtype, *(["float32"] if work.bound_by_memory and before["platform"] == "cpu" else [])}
+    work = WORKS[setting.name]
+    dtypes = {setting.dtype, *(["float32"] if work.bound_by_memory and platform == "cpu" else [])}
     pairs = [_by_turns(setting, setting._replace(dtype=x, tune_allocator=tune_peer)) for x in dtypes]
     ours, peer = min(pairs, key=lambda pair: pair[1].best)
-    after = limits.take_turn()["work"]
-    rates = {key: max(rate, after["rates"][key]) for key, rate in before["rates"].items()}
-    flops = ours.needs["flops"]
-    limit = max(
-        sum(count / rates[dtype] for dtype, count in flops.items()), ours.needs["bytes"] / rates["bytes"]
-    )
-    ratio, share = peer.best / ours.best, limit / ours.best
     return {
         "size": f"{setting.size} {work.unit}",
-        "ratio": ratio,
-        "share_of_limit": share,
-        "met": work.target and (ratio >= work.target or share >= MET_SHARE),
+        "ratio": peer.best / ours.best,
         "seconds": ours.best,
         "peer_seconds": peer.best,
         "compile_seconds": sum(turn["compile_seconds"] for turn in pairs[0][0].turns),
         "peak_bytes": ours.turns[-1]["peak_bytes"],
         "peer_peak_bytes": peer.turns[-1]["peak_bytes"],
-        "flops_per_second": sum(flops.values()) / ours.best,
+        "flops_per_second": sum(ours.needs["flops"].values()) / ours.best,
+        "needs": ours.needs,
         "work": ours.turns[-1]["work"],
     }
+
+
+def best_rates(limits: Side) -> dict[str, float]:
+    """Of the whole run. Those of one slow spell would flatter a row, even to past its limit."""
+    measured = [turn["work"]["rates"] for turn in limits.turns]
+    return {key: max(rates[key] for rates in measured) for key in measured[0]}
+
+
+def verdict(name: str, row: dict[str, Any], rates: dict[str, float]) -> dict[str, Any]:
+    needs, target = row["needs"], WORKS[name].target
+    products = sum(count / rates[dtype] for dtype, count in needs["flops"].items())
+    share = max(products, needs["bytes"] / rates["bytes"]) / row["seconds"]
+    return {"share_of_limit": share, "met": target and (row["ratio"] >= target or share >= MET_SHARE)}

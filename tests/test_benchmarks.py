@@ -16,17 +16,24 @@ class Scripted(turns.Side):
         return self._turn
 
 
-def compared(monkeypatch, **sides):
+def compared(monkeypatch, rates=(100,), **sides):
     monkeypatch.setattr(turns, "started", lambda module, *_: contextlib.nullcontext(sides[module]))
-    limits = Scripted(0, {"platform": "cpu", "rates": {"float32": 100, "bytes": 1}})
-    limits.take_turn()
-    return comparison.compared(turns.Setting("train_fine", 1, "float32", "", True), limits, False)
+    limits = Scripted(0, {})
+    limits.turns = [{"work": {"rates": {"float32": rate, "bytes": 1}}} for rate in rates]
+    row = comparison.compared(turns.Setting("train_fine", 1, "float32", "", True), "cpu", False)
+    return row | comparison.verdict("train_fine", row, comparison.best_rates(limits))
 
 
 @pytest.mark.parametrize(("peer", "flops", "met"), [(5, 20, True), (3, 170, True), (3, 150, False)])
 def test_a_row_is_met_by_its_ratio_or_by_its_share_of_the_limit(monkeypatch, peer, flops, met):
     row = compared(monkeypatch, ours=Scripted(2, {}, flops), peer=Scripted(peer, {}))
     assert (row["ratio"], row["share_of_limit"], row["met"]) == (peer / 2, flops / 200, met)
+
+
+@pytest.mark.parametrize("rates", [(50, 50, 100), (100, 50, 50), (50, 100, 50)])
+def test_a_slow_spell_of_the_machine_flatters_no_row(monkeypatch, rates):
+    row = compared(monkeypatch, rates, ours=Scripted(2, {}, 120), peer=Scripted(3, {}))
+    assert (row["share_of_limit"], row["met"]) == (0.6, False)
 
 
 def test_sides_that_did_different_work_are_not_compared(monkeypatch):
